@@ -1,0 +1,1 @@
+"""A competition folder -> ragged `Events` -> sampled, length-sorted batches."""

@@ -1,0 +1,21 @@
+"""Cut items of any kind into batches of similar length, so that little work goes into padding."""
+
+import numpy as np
+
+
+def length_sorted_batches(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:
+    """Positions for each batch, shortest items first.
+
+    Padded to its longest item, a batch holds at most `tokens` elements; an item longer than that
+    gets a batch to itself. Items of equal length keep their order.
+    """
+    order = np.argsort(lengths, kind="stable")
+    ordered = np.maximum(lengths[order], 1)
+    batches, start = [], 0
+    while start < len(order):
+        candidates = ordered[start : start + tokens // ordered[start]]
+        padded = candidates * np.arange(1, len(candidates) + 1)
+        size = max(int(np.searchsorted(padded, tokens, side="right")), 1)
+        batches.append(order[start : start + size])
+        start += size
+    return batches

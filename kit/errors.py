@@ -1,0 +1,19 @@
+"""The one exception that means "your input, not our bug"."""
+
+from collections.abc import Collection
+
+
+class KitError(ValueError):
+    """Bad input. The message names the cause; the command line prints it without a traceback."""
+
+
+def require_one_of(what: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise KitError(f"Unknown {what} {value!r}; choose from: {', '.join(choices)}.")
+
+
+def require_positive(**numbers: float | None) -> None:
+    """None passes: it stands for a default."""
+    for name, number in numbers.items():
+        if number is not None and not number > 0:
+            raise KitError(f"{name} must be above 0, not {number}.")

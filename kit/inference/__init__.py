@@ -1,0 +1,1 @@
+"""From models to directions, scores and the submission file."""

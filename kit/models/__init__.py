@@ -1,0 +1,1 @@
+"""The line fit, the networks and their files."""

@@ -1,0 +1,71 @@
+"""The transformer block that ISeeCube and IceMix share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kit.data.pulses import PulseBatch
+from kit.errors import KitError, require_one_of
+from kit.models.layers import Linear
+
+
+def padding_bias(batch: PulseBatch, in_front: int) -> Tensor | None:
+    """(events, 1, 1, tokens), to add to the logits: -inf on padding. None if there is none."""
+    if not batch.padded:
+        return None
+    bias = torch.where(batch.mask, 0.0, -torch.inf)
+    return F.pad(bias, (in_front, 0))[:, None, None]
+
+
+class Block(nn.Module):
+    """Attention, then an MLP, each added to its input.
+
+    `norm` places the LayerNorms: "pre" before each half, "post" after each sum, and "sub" before
+    each half and again before its last linear.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        hidden: int,
+        norm: str = "pre",
+        qkv_bias: bool = True,
+        layer_scale: bool = False,
+    ) -> None:
+        super().__init__()
+        require_one_of("norm", norm, ("pre", "post", "sub"))
+        if heads < 1 or width % heads:
+            raise KitError(f"A width of {width} cannot be split into {heads} heads.")
+        self.heads, self.post_norm = heads, norm == "post"
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.project = Linear(width, 3 * width, bias=qkv_bias), Linear(width, width)
+        self.up, self.down = Linear(width, hidden, "gelu"), Linear(hidden, width)
+        self.inner1 = nn.LayerNorm(width) if norm == "sub" else nn.Identity()
+        self.inner2 = nn.LayerNorm(hidden) if norm == "sub" else nn.Identity()
+        self.scale1 = nn.Parameter(torch.ones(width)) if layer_scale else None
+        self.scale2 = nn.Parameter(torch.ones(width)) if layer_scale else None
+
+    def forward(self, x: Tensor, bias: Tensor | None, first_only: bool = False) -> Tensor:
+        """With `first_only`, compute just the class token's row: all that the last block owes."""
+        q, k, v = self.split_heads(x)
+        if first_only:
+            x, q, bias = x[:, :1], q[:, :, :1], None if bias is None else bias[:, :, :1]
+        mask = None if bias is None else bias.to(q.dtype)
+        return self.finish(x, F.scaled_dot_product_attention(q, k, v, mask))
+
+    def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each (events, heads, tokens, head size)."""
+        qkv = self.qkv(x if self.post_norm else self.norm1(x)).unflatten(-1, (3, self.heads, -1))
+        return tuple(part.transpose(1, 2) for part in qkv.unbind(2))
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = _add(x, self.project(self.inner1(attended.transpose(1, 2).flatten(2))), self.scale1)
+        if self.post_norm:
+            x = self.norm1(x)
+            return self.norm2(x + self.down(self.up(x)))
+        return _add(x, self.down(self.inner2(self.up(self.norm2(x)))), self.scale2)
+
+
+def _add(x: Tensor, change: Tensor, scale: Tensor | None) -> Tensor:
+    return x + (change if scale is None else scale * change)

@@ -1,0 +1,121 @@
+"""What every model has in common, and the register of architectures."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from torch import nn
+
+from kit.data.inputs import Inputs
+from kit.data.splits import Selection
+from kit.errors import KitError
+from kit.files import PathLike, as_path
+
+BUILT_IN = ("dynedge", "graph", "lstm", "iseecube", "icemix")  # modules of kit.models
+ARCHITECTURES: dict[str, type["Model"]] = {}
+
+
+class Model(nn.Module):
+    """A `PulseBatch` in, one 3-vector per event out; the longer the vector, the surer the model."""
+
+    architecture: str
+    arguments: dict[str, Any]
+    # Arguments that change what the weights mean, so that a run started from a file keeps them.
+    inherited: tuple[str, ...] = ()
+    batch_scale: float = 1  # its best batch size for predicting, relative to the device's usual one
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.card: dict[str, Any] = {}  # its history: training data, settings and score
+
+    @property
+    def trained_on(self) -> list[Selection]:
+        return [Selection.from_json(record) for record in self.card.get("trained_on", [])]
+
+
+ModelClass = TypeVar("ModelClass", bound=type[Model])
+
+
+def register(name: str) -> Callable[[ModelClass], ModelClass]:
+    """Name a model class, so that its files can be saved and loaded.
+
+    Its constructor takes `inputs` and then arguments that JSON can hold. All of them are recorded,
+    defaults too, so a default that changes later cannot change a saved model.
+    """
+
+    def decorate(cls: ModelClass) -> ModelClass:
+        original = cls.__init__
+        signature = inspect.signature(original)
+        if not issubclass(cls, Model) or "inputs" not in signature.parameters:
+            raise KitError(f"{cls.__name__} must extend kit.Model and take `inputs` first.")
+        if name in BUILT_IN and cls.__module__ != f"kit.models.{name}":
+            raise KitError(f"{name!r} is one of the kit's architectures; choose another name.")
+
+        @wraps(original)
+        def record(self: Model, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            bound = signature.bind(self, *args, **kwargs)
+            bound.apply_defaults()
+            self.arguments = {}
+            for key, value in list(bound.arguments.items())[1:]:
+                spread = signature.parameters[key].kind == inspect.Parameter.VAR_KEYWORD
+                self.arguments |= value if spread else {key: value}
+            del self.arguments["inputs"]
+
+        cls.__init__ = record  # type: ignore[method-assign]
+        cls.architecture = name
+        ARCHITECTURES[name] = cls
+        return cls
+
+    return decorate
+
+
+def architecture(name: str) -> type[Model]:
+    if name in BUILT_IN:
+        importlib.import_module(f"kit.models.{name}")
+    if name not in ARCHITECTURES:
+        raise KitError(
+            f"The architecture {name!r} is not registered. If it is your own, name its module "
+            "with --code FILE, or import that module first."
+        )
+    return ARCHITECTURES[name]
+
+
+def create(name: str, inputs: Inputs, arguments: dict[str, Any]) -> Model:
+    cls = architecture(name)
+    try:
+        return cls(inputs, **arguments)
+    except KitError:
+        raise
+    except (TypeError, ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
+        raise KitError(f"Cannot build {name} from {arguments}: {error}") from error
+
+
+def import_code(path: PathLike) -> None:
+    """Run a user's module, so that it registers its models. Only the user ever names such a file."""
+    path = as_path(path)
+    spec = importlib.util.spec_from_file_location(f"kit_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise KitError(f"{path} is not a Python file.")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def own_code(name: str) -> list[str]:
+    """The files of the user's own classes behind an architecture, base classes first."""
+    files = []
+    for cls in reversed(architecture(name).__mro__):
+        if issubclass(cls, Model) and not cls.__module__.startswith("kit."):
+            file = getattr(sys.modules[cls.__module__], "__file__", None)
+            if not file:
+                raise KitError(
+                    f"{cls.__name__} is defined in a notebook cell. Put it in a module with "
+                    "%%writefile, and load that with kit.import_code."
+                )
+            files.append(file)
+    return list(dict.fromkeys(files))

@@ -1,0 +1,79 @@
+"""A bidirectional LSTM over the pulses in time order, after SolverWorld's 12th place."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from kit.data.inputs import Inputs
+from kit.data.pulses import PulseBatch
+from kit.errors import require_positive
+from kit.models.base import register
+from kit.models.heads import Network, make_head
+from kit.models.layers import Linear, fill_padding, pool
+
+
+def reverse(x: Tensor, batch: PulseBatch) -> Tensor:
+    """Reverse each event's real pulses, and leave its padding at the end."""
+    if not batch.padded:
+        return x.flip(1)
+    events, pulses, _ = x.shape
+    place = torch.arange(pulses, device=x.device)
+    source = torch.where(batch.mask, batch.lengths[:, None] - 1 - place, place)
+    source = source + pulses * torch.arange(events, device=x.device)[:, None]
+    return x.flatten(0, 1).index_select(0, source.flatten()).view(x.shape)
+
+
+class BothWays(nn.Module):
+    """`nn.LSTM(bidirectional=True)` would start backwards in the padding, and packing is slow."""
+
+    def __init__(self, width: int, out: int) -> None:
+        super().__init__()
+        self.forwards = nn.LSTM(width, out, batch_first=True)
+        self.backwards = nn.LSTM(width, out, batch_first=True)
+
+    def forward(self, x: Tensor, batch: PulseBatch) -> Tensor:
+        backwards = reverse(self.backwards(reverse(x, batch))[0], batch)
+        return torch.cat([self.forwards(x)[0], backwards], dim=-1)
+
+
+@register("lstm")
+class LSTM(Network):
+    batch_scale = 4  # each time step is a product over the batch's events alone
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        layers: int = 3,
+        width: int = 512,
+        embedding: int = 0,  # the width of a layer before the first LSTM, or 0 for none
+        attention: bool = False,
+        head: str = "vector",
+        head_widths: Sequence[int] = (256, 64, 64),
+    ) -> None:
+        super().__init__(inputs)
+        require_positive(layers=layers)
+        self.embed = Linear(inputs.width, embedding, "gelu") if embedding else nn.Identity()
+        self.layers = nn.ModuleList([BothWays(embedding or inputs.width, width)])
+        self.layers.extend(BothWays(2 * width, width) for _ in range(layers - 1))
+        outputs = 2 * width * layers
+        self.attention = nn.Linear(outputs, 1, bias=False) if attention else None
+        self.head = make_head(head, [outputs * (1 if attention else 2), *head_widths], "leaky_relu")
+
+    def states(self, batch: PulseBatch) -> Tensor:
+        """(events, pulses, 2 x width x layers): every layer's output, side by side."""
+        outputs = [self.embed(batch.features)]
+        for layer in self.layers:
+            outputs.append(layer(outputs[-1], batch))
+        return torch.cat(outputs[1:], dim=-1)
+
+    def attention_weights(self, states: Tensor, batch: PulseBatch) -> Tensor:
+        """(events, pulses): each pulse's share of the summary."""
+        assert self.attention is not None, "this LSTM was built without attention"
+        return fill_padding(self.attention(states).float(), batch, -torch.inf)[..., 0].softmax(1)
+
+    def summarise(self, batch: PulseBatch) -> Tensor:
+        states = self.states(batch)
+        if self.attention is None:
+            return pool(states, batch, ["mean", "max"])
+        return (self.attention_weights(states, batch)[:, None] @ states)[:, 0]

@@ -1,0 +1,75 @@
+"""Where the kit runs (Kaggle, Colab or elsewhere), and where things are kept there."""
+
+import os
+import sys
+from pathlib import Path
+
+from kit.files import PACKAGE, PathLike, as_path
+
+COMPETITION_SLUG = "icecube-neutrinos-in-deep-ice"
+SEARCH_DEPTH = 5
+DRIVE = Path("/content/drive/MyDrive")
+
+
+def on_kaggle() -> bool:
+    return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
+
+
+def on_colab() -> bool:
+    return not on_kaggle() and "COLAB_RELEASE_TAG" in os.environ  # Kaggle sets this too
+
+
+def interactive() -> bool:
+    """Is someone watching? A progress bar in a log is only clutter."""
+    unattended = os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch" or "CI" in os.environ
+    return sys.stderr.isatty() or ("ipykernel" in sys.modules and not unattended)
+
+
+def attached(pattern: str) -> list[Path]:
+    """Files among a Kaggle notebook's inputs, nearest first, under the old or the new layout."""
+    root = Path(os.environ.get("KIT_INPUT", "/kaggle/input"))
+    depths = range(1, SEARCH_DEPTH + 1) if on_kaggle() else []
+    return [path for depth in depths for path in sorted(root.glob("*/" * depth + pattern))]
+
+
+def find_data() -> Path | None:
+    """The competition's folder: named by KIT_DATA, attached on Kaggle, or in a usual place."""
+    if os.environ.get("KIT_DATA"):
+        return as_path(os.environ["KIT_DATA"])
+    folders = [path.parent for path in attached("sensor_geometry.csv")]
+    folders.sort(key=lambda folder: folder.name != COMPETITION_SLUG)
+    homes = [
+        Path.cwd(),
+        *([Path("/content"), DRIVE] if on_colab() else [_checkout() or Path.cwd()]),
+    ]
+    folders += [home / name for home in homes for name in (COMPETITION_SLUG, "data")]
+    for folder in folders:
+        has_events = (
+            any(folder.glob("*_meta.parquet")) and (folder / "sensor_geometry.csv").exists()
+        )
+        if has_events and not (folder / "simulation.json").exists():
+            return folder
+    return None
+
+
+def _checkout() -> Path | None:
+    return PACKAGE.parent if (PACKAGE.parent / "notebooks" / "01_line_fit.py").exists() else None
+
+
+def runs_folder(folder: PathLike | None = None) -> Path:
+    """Where notebooks keep their models, so that each finds the others' without being told."""
+    if not (folder := folder or os.environ.get("KIT_RUNS")):
+        if on_colab() and DRIVE.exists():
+            folder = DRIVE / "icecube-kit" / "runs"
+        else:
+            folder = (_checkout() or Path.cwd()) / "runs"
+    as_path(folder).mkdir(parents=True, exist_ok=True)
+    return as_path(folder)
+
+
+def find_in_runs(pattern: str, folder: PathLike | None = None) -> list[Path]:
+    """Files in the runs folder and in attached notebooks' outputs. Of two namesakes, ours wins."""
+    found: dict[str, Path] = {}
+    for path in [*sorted(runs_folder(folder).glob(pattern)), *attached(f"runs/{pattern}")]:
+        found.setdefault("/".join(path.parts[-1 - pattern.count("/") :]), path)
+    return list(found.values())

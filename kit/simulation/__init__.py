@@ -1,0 +1,1 @@
+"""Particles -> light in layered ice -> triggered pulses -> a folder in the competition's layout."""

@@ -1,0 +1,1 @@
+"""One loop for every model, and the recipes, losses and checkpoints around it."""

@@ -1,0 +1,91 @@
+"""Losses on directions. Each takes (events, 3) predictions and unit labels, and gives (events,)."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kit.data.pulses import PulseBatch
+from kit.errors import KitError, require_one_of
+from kit.hardware import full_precision
+from kit.models.base import Model
+from kit.models.heads import Classifier, Network
+
+SECOND_WEIGHT = 0.05  # of the other loss, in "angle+other"
+
+
+def _length(vectors: Tensor) -> Tensor:
+    """With a gradient of 0, not NaN, at the zero vector."""
+    return torch.linalg.vector_norm(vectors, dim=-1)
+
+
+def vector_norm(vectors: Tensor, truth: Tensor) -> Tensor:
+    """The distance between the tips. An unsure model does best with a short vector."""
+    return _length(vectors - truth)
+
+
+def mse(vectors: Tensor, truth: Tensor) -> Tensor:
+    return (vectors - truth).square().mean(-1)
+
+
+def angle(vectors: Tensor, truth: Tensor) -> Tensor:
+    """The metric itself, from half the angle's tangent: the slope of arccos is infinite at 1."""
+    unit = vectors / _length(vectors).clamp(min=1e-6)[..., None]
+    return 2 * torch.atan2(_length(unit - truth), _length(unit + truth))
+
+
+def von_mises_fisher(vectors: Tensor, truth: Tensor) -> Tensor:
+    """Minus the log density of a bell on the sphere, whose sharpness kappa is the vector's length.
+
+    The density is kappa exp(kappa (cos - 1)) / (2 pi (1 - exp(-2 kappa))). Written so, and with
+    1 - cos from a chord, no term overflows or cancels, at any kappa.
+    """
+    kappa = _length(vectors).clamp(min=1e-4)
+    along = _length(vectors) - (vectors * truth).sum(-1)
+    chord = kappa / 2 * (vectors / kappa[..., None] - truth).square().sum(-1)
+    miss = torch.where(kappa > 1, chord, along)
+    return miss + (-torch.expm1(-2 * kappa) / kappa).log() + math.log(2 * math.pi)
+
+
+VECTOR_LOSSES = {"vector-norm": vector_norm, "mse": mse, "von-mises-fisher": von_mises_fisher}
+BASIC = [*VECTOR_LOSSES, "cross-entropy"]
+LOSSES = [*BASIC, *(f"angle+{name}" for name in BASIC)]
+
+
+def make_loss(name: str, model: Model) -> Callable[[Model, PulseBatch], Tensor]:
+    """A function that runs a model on a batch and sums the named loss over its events."""
+    require_one_of("loss", name, LOSSES)
+    basic = name.removeprefix("angle+")
+    classifies = isinstance(model, Network) and isinstance(model.head, Classifier)
+    if basic == "cross-entropy" and not classifies:
+        raise KitError('cross-entropy needs the head "sky-bins" or "angle-bins".')
+    if basic == "von-mises-fisher" and classifies:
+        raise KitError('von-mises-fisher needs the head "vector": its length is kappa.')
+
+    def loss(model: Model, batch: PulseBatch) -> Tensor:
+        assert batch.direction is not None
+        if isinstance(model, Network) and isinstance(head := model.head, Classifier):
+            logits = head(model.summarise(batch))
+            vectors = head.decode(logits)
+        else:
+            vectors = model(batch).float()
+
+        def against(truth: Tensor) -> Tensor:
+            if basic == "cross-entropy":
+                value = head.cross_entropy(logits, truth)
+            else:
+                value = VECTOR_LOSSES[basic](vectors, truth)
+            return value if name == basic else angle(vectors, truth) + SECOND_WEIGHT * value
+
+        with full_precision(vectors):
+            values = against(batch.direction)
+            if batch.unrelated is not None:
+                # For a label unrelated to the light, its opposite was just as likely. Averaging
+                # the two keeps the expected loss, and cancels the random pull on the weights.
+                values = torch.where(
+                    batch.unrelated, (values + against(-batch.direction)) / 2, values
+                )
+            return values.sum()
+
+    return loss

@@ -1,0 +1,63 @@
+"""Several processes that train one model. Alone, a process is rank 0 of 1 and all of this is free."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kit.hardware import Device, choose_devices
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The first rank keeps the clock, validates and writes the files."""
+        return self.rank == 0
+
+    def follow(self, value: float) -> float:
+        """The leader's value, so that every rank decides alike and none is left waiting."""
+        if self.size == 1:
+            return value
+        shared = torch.tensor(value, dtype=torch.float64)
+        dist.broadcast(shared, 0)
+        return shared.item()
+
+    def add_up(self, tensors: list[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks, in one exchange."""
+        if self.size > 1:
+            flat = torch.cat([tensor.flatten() for tensor in tensors])
+            dist.all_reduce(flat)
+            for tensor, total in zip(
+                tensors, flat.split([t.numel() for t in tensors]), strict=True
+            ):
+                tensor.copy_(total.view_as(tensor))
+
+
+@contextmanager
+def joined(device: Device) -> Iterator[Ranks]:
+    """Join the other ranks, if torchrun started this process."""
+    devices = choose_devices(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+        yield Ranks(devices[0])
+        return
+    own = devices[int(os.environ["LOCAL_RANK"]) % len(devices)]
+    backend: Any = "gloo"
+    if own.type == "cuda":
+        torch.cuda.set_device(own)
+        backend = "cpu:gloo,cuda:nccl"  # the clock travels by CPU, so no step waits for the GPU
+    dist.init_process_group(backend, timeout=timedelta(hours=1))
+    try:
+        yield Ranks(own, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

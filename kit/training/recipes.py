@@ -1,0 +1,128 @@
+"""Named starting points: a network, its inputs and how to train it."""
+
+import inspect
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import torch
+
+from kit.data.inputs import Inputs
+from kit.errors import KitError
+from kit.models.base import ARCHITECTURES, BUILT_IN, Model, architecture, create
+from kit.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    architecture: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    inputs: Inputs = field(default_factory=Inputs)
+    settings: Settings = field(default_factory=Settings)
+
+    def changed(self, **changes: Any) -> "Recipe":
+        """Each change goes to the inputs, the settings or the network, by its name."""
+        inputs = _take(changes, self.inputs)
+        if "pulses" in inputs:
+            inputs.setdefault("max_pulses", max(inputs["pulses"], self.inputs.max_pulses))
+        if "max_pulses" in inputs:
+            inputs.setdefault("pulses", min(inputs["max_pulses"], self.inputs.pulses))
+        settings = replace(self.settings, **_take(changes, self.settings))
+        arguments = self.arguments | changes
+        return Recipe(self.architecture, arguments, replace(self.inputs, **inputs), settings)
+
+    def build(self) -> Model:
+        known = inspect.signature(architecture(self.architecture)).parameters
+        unknown = sorted(self.arguments.keys() - known.keys())
+        if unknown and not any(p.kind == p.VAR_KEYWORD for p in known.values()):
+            names = [*list(known)[1:], *(f.name for f in (*fields(Inputs), *fields(Settings)))]
+            raise KitError(f"Unknown setting {unknown[0]!r}; choose from: {', '.join(names)}.")
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self.settings.seed)
+            return create(self.architecture, self.inputs, self.arguments)
+
+
+def _take(changes: dict[str, Any], record: Inputs | Settings) -> dict[str, Any]:
+    """Remove and return the changes that are fields of `record`."""
+    taken = {}
+    for item in fields(record):
+        if item.name in changes:
+            value = taken[item.name] = changes.pop(item.name)
+            kind: Any = item.type
+            if not (isinstance(value, kind) or (type(value) is int and isinstance(0.0, kind))):
+                raise KitError(
+                    f"{item.name} must be {getattr(kind, '__name__', kind)}, not {value!r}."
+                )
+    return taken
+
+
+# Small recipes: centred features and Muon, which learn the most in a few minutes on a CPU.
+SMALL_INPUTS = Inputs(pulses=96, max_pulses=192)
+SMALL = Settings(steps=3_000, step_events=128, optimizer="muon", learning_rate=5e-3)
+# Published sizes: the authors' features, and about five passes over 100 batches.
+FULL = Settings(steps=200_000, ema=0.999, validations=50)
+TRANSFORMER = replace(
+    FULL, steps=25_000, step_events=4096, learning_rate=5e-4, schedule="one-cycle", loss="mse"
+)
+FINE_TUNING = Settings(steps=3_000, learning_rate=2e-4)
+
+
+def _published(pulses: int, max_pulses: int, selection: str = "uniform") -> Inputs:
+    return Inputs(pulses, max_pulses, selection, "published")
+
+
+def _small(architecture: str, **arguments: Any) -> Recipe:
+    return Recipe(architecture, arguments, SMALL_INPUTS, SMALL)
+
+
+_DYNEDGE = Recipe("dynedge", {}, _published(256, 384), FULL)
+_DEEP_HEAD = (384, 256, 128, 64)
+_LSTM = Recipe("lstm", {}, _published(128, 384), FULL)
+_ISEECUBE = Recipe("iseecube", {}, _published(256, 256, "non-auxiliary-first"), TRANSFORMER)
+_TWO_ENCODERS = _ISEECUBE.changed(depths=(6, 12), pulses=196, max_pulses=196, positions=196)
+_ICEMIX = Recipe("icemix", {}, _published(192, 512), replace(TRANSFORMER, loss="von-mises-fisher"))
+
+RECIPES = {
+    "dynedge": _DYNEDGE,
+    **{f"dynedge-{n}": _DYNEDGE.changed(layers=n, head_widths=_DEEP_HEAD) for n in (4, 5, 6)},
+    "dynedge-qudata": _DYNEDGE.changed(
+        layers=5, neighbours=16, post_hidden=2048, head="sky-bins", head_widths=(512,),
+        loss="cross-entropy", schedule="plateau",
+    ),
+    "dynedge-small": _small("dynedge", layers=2, width=48, first_hidden=48, hidden=48, post_hidden=96),
+    "pointnet": Recipe(
+        "graph", {"layers": 4, "width": 256, "head_widths": _DEEP_HEAD}, _published(256, 384), FULL
+    ),
+    "pointnet-small": _small("graph", layers=2, width=32),
+    "lstm": _LSTM,
+    "lstm-attention": _LSTM.changed(attention=True),
+    "lstm-small": _small("lstm", layers=2, width=48, embedding=48, attention=True, head_widths=(128, 64)),
+    "iseecube": _ISEECUBE,
+    "iseecube-two-encoders": _TWO_ENCODERS,
+    "iseecube-classifier": _TWO_ENCODERS.changed(head="angle-bins", loss="cross-entropy"),
+    "iseecube-small": _small(
+        "iseecube", depths=(5,), width=48, heads=3, hidden=96, fourier=0, embedding_hidden=96,
+        positions=0, relative_bias=False, norm="pre", head_widths=(128,),
+    ),
+    "icemix": _ICEMIX,
+    "icemix-base": _ICEMIX.changed(width=768, fourier=192),
+    "icemix-small": _small(
+        "icemix", width=48, head_size=16, fourier=0, pulse_blocks=1, blocks=3, head_widths=(128,)
+    ),
+}  # fmt: skip
+
+
+def find_recipe(name: str) -> Recipe:
+    """A recipe of the kit, or a user's registered architecture with the small recipes' settings."""
+    if name in RECIPES:
+        return RECIPES[name]
+    if name in ARCHITECTURES or name in BUILT_IN:
+        return _small(name)
+    raise KitError(
+        f"Unknown recipe {name!r}; choose from: {', '.join(RECIPES)}, finetune (with --init), or "
+        "the name of your own model (with --code FILE)."
+    )
+
+
+def build(recipe: str, **changes: Any) -> Model:
+    """An untrained model, for instance `build("lstm", width=256, pulses=64)`."""
+    return find_recipe(recipe).changed(**changes).build()

@@ -3,6 +3,9 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from kit.files import PACKAGE, PathLike, as_path
 
@@ -19,10 +22,11 @@ def on_colab() -> bool:
     return not on_kaggle() and "COLAB_RELEASE_TAG" in os.environ  # Kaggle sets this too
 
 
-def interactive() -> bool:
-    """Is someone watching? A progress bar in a log is only clutter."""
+def progress_bar(*items: Any, hidden: bool = False, **options: Any) -> tqdm:
+    """A bar where someone is watching. In a log it would only be clutter."""
     unattended = os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch" or "CI" in os.environ
-    return sys.stderr.isatty() or ("ipykernel" in sys.modules and not unattended)
+    watched = sys.stderr.isatty() or ("ipykernel" in sys.modules and not unattended)
+    return tqdm(*items, disable=hidden or not watched, leave=False, mininterval=1, **options)
 
 
 def attached(pattern: str) -> list[Path]:

@@ -52,7 +52,7 @@ def read_parquet(path: Path, types: Types) -> Columns:
     return columns
 
 
-def read_csv(path: Path, types: Types) -> Columns:
+def read_csv(path: Path, types: Types, skip_empty_rows: bool = True) -> Columns:
     """Read a table that may have passed through a spreadsheet. Other columns are ignored."""
     with reading(path):
         with path.open(encoding="utf-8-sig") as file:
@@ -62,7 +62,8 @@ def read_csv(path: Path, types: Types) -> Columns:
     names = [name.strip().lower() for name in table.column_names]
     _require(path, names, types)
     table = table.rename_columns(names).select(list(types))
-    table = table.filter(np.any([column.is_valid().to_numpy() for column in table.columns], 0))
+    if skip_empty_rows:
+        table = table.filter(np.any([column.is_valid().to_numpy() for column in table.columns], 0))
     return {name: _numbers(path, name, table[name].combine_chunks(), types[name]) for name in types}
 
 

@@ -3,8 +3,9 @@
 import copy
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -19,17 +20,17 @@ from kit.hardware import Device, autocast, choose_devices, choose_precision, tok
 from kit.models.base import Model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class View:
     """One look at the events: a draw of pulses, with the detector turned by some sixths."""
 
-    draw: int = 0
     sixths: int = 0
+    draw: int = 0
 
 
 def views(draws: int, rotations: bool) -> list[View]:
     require_positive(draws=draws)
-    return [View(draw, sixths) for sixths in range(6 if rotations else 1) for draw in range(draws)]
+    return [View(sixths, draw) for sixths in range(6 if rotations else 1) for draw in range(draws)]
 
 
 class Runner:
@@ -55,16 +56,26 @@ class Runner:
         self.dtype = choose_precision(precision, devices[0])
         self.tokens = tokens or token_budget(devices[0], model.batch_scale)
         self.replicas = [(_placed(model, device), device) for device in devices]
-        self.slowest = 0.0  # seconds for a batch
+        self._threads = _threads(len(devices))
+        self._paces: deque[float] = deque(maxlen=25)
 
     def rows(self, events: Events, view: View) -> np.ndarray:
         """The events that a view adds to: a further draw is news only for those over the cap."""
         return np.flatnonzero(events.counts > (self.pulses if view.draw else 0))
 
     def run(
-        self, events: Events, view: View, rows: np.ndarray, deadline: float = np.inf
+        self,
+        events: Events,
+        view: View,
+        rows: np.ndarray,
+        until: float = np.inf,
+        deadline: float = np.inf,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The rows reached before the `time.monotonic()` deadline, and their vectors."""
+        """Those of the rows that were reached, shortest events first, and their vectors.
+
+        No batch starts after `until`, and none is waited for after `deadline`, so that not even one
+        very slow batch can make a submission late. Both are `time.monotonic()` times.
+        """
         if view.sixths:
             centre = events.geometry.xyz.mean(axis=0)
             turned = turn(events.geometry.xyz - centre, 60 * view.sixths) + centre
@@ -75,22 +86,32 @@ class Runner:
 
         def work(model: Model, device: torch.device) -> None:
             with torch.no_grad(), autocast(device, self.dtype):
-                while (start := time.monotonic()) + 2 * self.slowest < deadline:
+                while (start := time.monotonic()) < until:
                     try:
                         places = queue.popleft()
                     except IndexError:
                         return
                     vectors[places] = self._forward(model, device, events, rows[places], view.draw)
                     reached[places] = True
-                    # Let one slow batch, such as the first, fade from memory.
-                    self.slowest = max(time.monotonic() - start, 0.9 * self.slowest)
+                    self._paces.append((time.monotonic() - start) / lengths[places].sum())
 
-        if len(self.replicas) == 1:
+        if len(self.replicas) == 1 and deadline == np.inf:
             work(*self.replicas[0])
         else:
-            with ThreadPoolExecutor(len(self.replicas)) as pool:
-                list(pool.map(work, *zip(*self.replicas, strict=True)))
-        return rows[reached], turn(vectors[reached], -60 * view.sixths)
+            tasks = [self._threads.submit(work, *replica) for replica in self.replicas]
+            try:
+                patience = None if deadline == np.inf else max(deadline - time.monotonic(), 0)
+                for task in wait(tasks, patience).done:
+                    task.result()
+            finally:
+                queue.clear()
+        done = np.flatnonzero(reached)
+        return rows[done], turn(vectors[done], -60 * view.sixths)
+
+    @property
+    def seconds_per_pulse(self) -> float:
+        """From the median of recent batches, which a slow first one does not sway."""
+        return float(np.median(list(self._paces) or [0])) / len(self.replicas)
 
     def _forward(
         self, model: Model, device: torch.device, events: Events, rows: np.ndarray, draw: int
@@ -106,6 +127,12 @@ class Runner:
                 raise
         halves = np.array_split(rows, 2)  # out here, the failed attempt's tensors are free again
         return np.concatenate([self._forward(model, device, events, half, draw) for half in halves])
+
+
+@cache
+def _threads(devices: int) -> ThreadPoolExecutor:
+    """Shared by all members: on a CPU, each further thread would start its own team of workers."""
+    return ThreadPoolExecutor(devices)
 
 
 def _placed(model: Model, device: torch.device) -> Model:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from kit.data.pulses import PulseBatch
 from kit.errors import KitError, require_one_of
+from kit.models.kernels import attention
 from kit.models.layers import Linear
 
 
@@ -51,8 +52,7 @@ class Block(nn.Module):
         q, k, v = self.split_heads(x)
         if first_only:
             x, q, bias = x[:, :1], q[:, :, :1], None if bias is None else bias[:, :, :1]
-        mask = None if bias is None else bias.to(q.dtype)
-        return self.finish(x, F.scaled_dot_product_attention(q, k, v, mask))
+        return self.finish(x, attention(q, k, v, bias))
 
     def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each (events, heads, tokens, head size)."""

@@ -10,7 +10,8 @@ from kit.data.pulses import PulseBatch
 from kit.errors import require_positive
 from kit.models.base import register
 from kit.models.heads import Network, make_head
-from kit.models.layers import ACTIVATIONS, Linear, linear, mlp, pool
+from kit.models.kernels import ACTIVATIONS, linear
+from kit.models.layers import Linear, mlp, pool
 from kit.models.neighbours import nearest_neighbours
 
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from kit.data.stream import Plan, Stream
 from kit.errors import KitError
-from kit.platform import interactive
+from kit.platform import progress_bar
 from kit.training.checkpoint import Progress
 from kit.training.learner import Learner
 from kit.training.schedules import rate_factor
@@ -37,10 +37,10 @@ class Loop:
         pending: list[torch.Tensor] = []
         began = saved = time.monotonic()
         earlier, validating, stop = progress.seconds, 0.0, False
-        hidden = self.quiet or not ranks.leads or not interactive()
+        hidden = self.quiet or not ranks.leads
         layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
-        with tqdm(
-            total=1.0, initial=progress.share, bar_format=layout, disable=hidden, leave=False
+        with progress_bar(
+            total=1.0, initial=progress.share, bar_format=layout, hidden=hidden
         ) as bar:
             while progress.share < 1 and not stop:
                 started, marks = time.monotonic(), self._marks()

@@ -56,8 +56,8 @@ def _take(changes: dict[str, Any], record: Inputs | Settings) -> dict[str, Any]:
 
 
 # Small recipes: centred features and Muon, which learn the most in a few minutes on a CPU.
-SMALL_INPUTS = Inputs(pulses=96, max_pulses=192)
-SMALL = Settings(steps=3_000, step_events=128, optimizer="muon", learning_rate=5e-3)
+SMALL_INPUTS = Inputs(pulses=64, max_pulses=128, selection="non-auxiliary-first")
+SMALL = Settings(steps=3_000, step_events=128, optimizer="muon", learning_rate=1e-2)
 # Published sizes: the authors' features, and about five passes over 100 batches.
 FULL = Settings(steps=200_000, ema=0.999, validations=50)
 TRANSFORMER = replace(
@@ -88,19 +88,19 @@ RECIPES = {
         layers=5, neighbours=16, post_hidden=2048, head="sky-bins", head_widths=(512,),
         loss="cross-entropy", schedule="plateau",
     ),
-    "dynedge-small": _small("dynedge", layers=2, width=48, first_hidden=48, hidden=48, post_hidden=96),
+    "dynedge-small": _small("dynedge", layers=2, neighbours=4, width=48, first_hidden=48, hidden=48, post_hidden=96, activation="relu"),
     "pointnet": Recipe(
         "graph", {"layers": 4, "width": 256, "head_widths": _DEEP_HEAD}, _published(256, 384), FULL
     ),
     "pointnet-small": _small("graph", layers=2, width=32),
     "lstm": _LSTM,
     "lstm-attention": _LSTM.changed(attention=True),
-    "lstm-small": _small("lstm", layers=2, width=48, embedding=48, attention=True, head_widths=(128, 64)),
+    "lstm-small": _small("lstm", layers=2, width=48, embedding=48, head_widths=(128, 64)),
     "iseecube": _ISEECUBE,
     "iseecube-two-encoders": _TWO_ENCODERS,
     "iseecube-classifier": _TWO_ENCODERS.changed(head="angle-bins", loss="cross-entropy"),
     "iseecube-small": _small(
-        "iseecube", depths=(5,), width=48, heads=3, hidden=96, fourier=0, embedding_hidden=96,
+        "iseecube", depths=(4,), width=64, heads=2, hidden=128, fourier=0, embedding_hidden=64,
         positions=0, relative_bias=False, norm="pre", head_widths=(128,),
     ),
     "icemix": _ICEMIX,

@@ -1,0 +1,1 @@
+"""Choosing members, weighing them, and mixing their answers."""

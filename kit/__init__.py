@@ -18,7 +18,7 @@ _MODULES = {
     "data.pulses": ["PulseBatch", "make_batch"],
     "data.splits": ["split"],
     "sources": ["open_data"],
-    "platform": ["find_in_runs", "runs_folder"],
+    "platform": ["runs_folder"],
     "simulation.folder": ["simulate"],
     "simulation.events": ["simulate_events"],
     "models.base": ["Model", "import_code", "register"],
@@ -31,13 +31,14 @@ _MODULES = {
     "training.runs": ["compare"],
     "training.train": ["train"],
     "ensemble.blend": ["blend"],
-    "ensemble.file": ["load_ensemble", "shipped_weights"],
+    "ensemble.file": ["load_ensemble", "save_ensemble", "shipped_weights"],
+    "ensemble.gather": ["gather_weights", "trained_models"],
     "ensemble.lab": ["Lab"],
     "inference.evaluate": ["evaluate"],
     "inference.predict": ["predict"],
     "inference.submission": ["check"],
     "inference.submit": ["submit"],
-    "bundling": ["bundle"],
+    "bundling.bundle": ["bundle"],
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOME)

@@ -60,20 +60,19 @@ def _checkout() -> Path | None:
     return PACKAGE.parent if (PACKAGE.parent / "notebooks" / "01_line_fit.py").exists() else None
 
 
-def runs_folder(folder: PathLike | None = None) -> Path:
+def runs_folder() -> Path:
     """Where notebooks keep their models, so that each finds the others' without being told."""
-    if not (folder := folder or os.environ.get("KIT_RUNS")):
+    folder: PathLike | None = os.environ.get("KIT_RUNS")
+    if not folder:
         if on_colab() and DRIVE.exists():
             folder = DRIVE / "icecube-kit" / "runs"
         else:
             folder = (_checkout() or Path.cwd()) / "runs"
-    as_path(folder).mkdir(parents=True, exist_ok=True)
     return as_path(folder)
 
 
-def find_in_runs(pattern: str, folder: PathLike | None = None) -> list[Path]:
-    """Files in the runs folder and in attached notebooks' outputs. Of two namesakes, ours wins."""
-    found: dict[str, Path] = {}
-    for path in [*sorted(runs_folder(folder).glob(pattern)), *attached(f"runs/{pattern}")]:
-        found.setdefault("/".join(path.parts[-1 - pattern.count("/") :]), path)
-    return list(found.values())
+def find_in_runs(pattern: str) -> list[Path]:
+    """Files in the runs folder and in attached notebooks' outputs. Ours hide attached namesakes."""
+    ours = sorted(runs_folder().glob(pattern))
+    names = {path.name for path in ours}
+    return ours + [path for path in attached(f"runs/{pattern}") if path.name not in names]

@@ -5,14 +5,14 @@ from kit.errors import KitError
 from kit.files import PathLike, cache_folder
 from kit.platform import COMPETITION_SLUG, find_data, on_kaggle
 
-DEFAULT_EVENTS = 100_000
+TRAINING_EVENTS, QUICK_EVENTS = 300_000, 50_000
 DEFAULT_SEED = 0  # the shipped weights never saw this seed
 
 Data = DataFolder | PathLike | None
 
 
 def open_data(
-    folder: Data = None, simulated_events: int = DEFAULT_EVENTS, submitting: bool = False
+    folder: Data = None, simulated_events: int = TRAINING_EVENTS, submitting: bool = False
 ) -> DataFolder:
     """Open a data folder. Falling back on `simulated_events` simulated ones is always announced."""
     if isinstance(folder, DataFolder):

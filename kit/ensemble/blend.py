@@ -1,7 +1,7 @@
 """From model files to a saved ensemble, in one call."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,9 @@ import numpy as np
 from kit.data.folder import COMPETITION, DataFolder
 from kit.data.inputs import MAX_CAP
 from kit.directions import score
-from kit.ensemble.calibration import UNIT_LENGTH
 from kit.ensemble.file import save_ensemble
 from kit.ensemble.lab import KEEP, METHODS, Lab, load_candidates
-from kit.ensemble.mix import DRAWS, Ensemble, Member, equal_weights
+from kit.ensemble.mix import DRAWS, Ensemble, Member, average
 from kit.errors import KitError, require_one_of, require_positive
 from kit.files import PathLike, output_folder
 from kit.platform import find_data
@@ -70,9 +69,7 @@ def blend(
             raise KitError(
                 f"Without labelled real events to choose by, name at most {keep} models."
             )
-        members = [replace(member, lengths=UNIT_LENGTH) for member in models]
-        rotations = options.get("rotations", False)
-        lab, ensemble = None, Ensemble(members, equal_weights(len(members)), None, rotations)
+        lab, ensemble = None, average(models, options.get("rotations", False))
     else:
         lab = Lab(files, folder, **options)
         ensemble = lab.ensemble(method, keep, seconds_per_million)

@@ -1,13 +1,13 @@
 """An ensemble, and how it turns whatever its members answered into one vector per event."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kit.data.splits import Selection
-from kit.ensemble.calibration import Curve
+from kit.ensemble.calibration import UNIT_LENGTH, Curve
 
 if TYPE_CHECKING:
     from kit.ensemble.combiners import Stack, Vote
@@ -80,6 +80,13 @@ class Ensemble:
             for name, seen in learners.items()
             if any(events.overlaps(selection) for selection in seen)
         ]
+
+
+def average(members: list[Member], rotations: bool = False) -> Ensemble:
+    """Equal weights, fitted on nothing. If any lengths are on their own scale, of unit vectors."""
+    if any(member.model.card.get("own_scale") for member in members):
+        members = [replace(member, lengths=UNIT_LENGTH) for member in members]
+    return Ensemble(members, equal_weights(len(members)), rotations=rotations)
 
 
 def equal_weights(count: int) -> list[list[float]]:

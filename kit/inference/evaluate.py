@@ -19,7 +19,7 @@ from kit.files import PathLike, output_file, writing
 from kit.inference.budget import Team
 from kit.inference.diagnostics import ANGLE_RANGES, interval, overlap_ratio, with_time_noise
 from kit.models.linefit import line_fit
-from kit.sources import Data, open_data
+from kit.sources import QUICK_EVENTS, Data, open_data
 
 GROUPINGS = {"zenith": "true_zenith", "pulses": "pulses", "confidence": "confidence"}
 
@@ -87,7 +87,7 @@ def evaluate(
     event's 68% error radius; so does `per_event`, which also writes the events' table as CSV.
     """
     require_positive(events=events, time_noise=time_noise)
-    ensemble, data = load_ensemble(weights), open_data(data)
+    ensemble, data = load_ensemble(weights), open_data(data, QUICK_EVENTS)
     target = output_file(per_event, data.path) if per_event else None
     held = split(data, [seen for member in ensemble.members for seen in member.model.trained_on])
     selection = select(data, batches) if batches is not None else _default(data, ensemble, held)

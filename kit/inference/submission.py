@@ -11,7 +11,7 @@ from kit.data.tables import read_csv, reading, refuse_degrees, refuse_duplicates
 from kit.directions import to_angles
 from kit.errors import KitError
 from kit.files import PathLike, as_path, writing
-from kit.sources import Data, open_data
+from kit.sources import QUICK_EVENTS, Data, open_data
 
 HEADER = "event_id,azimuth,zenith"
 
@@ -29,7 +29,7 @@ def write_submission(path: Path, event_id: np.ndarray, vectors: np.ndarray) -> N
 
 def check(path: PathLike, data: Data = None) -> int:
     """The number of rows, if the file is a valid submission for this data; else a `KitError`."""
-    return _check(as_path(path), open_data(data, submitting=True).submission_ids())
+    return _check(as_path(path), open_data(data, QUICK_EVENTS, submitting=True).submission_ids())
 
 
 def _check(path: Path, wanted: np.ndarray) -> int:

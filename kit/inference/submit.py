@@ -13,7 +13,7 @@ from kit.files import PathLike, output_file
 from kit.inference.budget import Tally, Team
 from kit.inference.submission import write_submission
 from kit.platform import on_kaggle, progress_bar
-from kit.sources import Data, open_data
+from kit.sources import QUICK_EVENTS, Data, open_data
 
 TIME_LIMIT = 8.5 * 3600
 
@@ -89,7 +89,7 @@ def submit(
     """
     require_positive(time_limit=time_limit)
     began = time.monotonic() - (0 if started is None else time.time() - started)
-    data = open_data(data, submitting=True)
+    data = open_data(data, QUICK_EVENTS, submitting=True)
     out = output_file(
         out or ("submission.csv" if on_kaggle() else "submission/submission.csv"), data.path
     )

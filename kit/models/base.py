@@ -102,6 +102,8 @@ def import_code(path: PathLike) -> None:
     spec = importlib.util.spec_from_file_location(f"kit_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise KitError(f"{path} is not a Python file.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # as for a script, the modules beside it can be imported
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
 

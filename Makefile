@@ -1,0 +1,54 @@
+# Every target sets up .venv first if it has to.
+PYTHON ?= python3
+KAGGLE_PYTHON ?= python3.13
+BIN := .venv/bin
+KAGGLE := .rehearsal/kaggle
+READY := .venv/ready
+
+.PHONY: submit test test-notebooks lint notebooks rehearse benchmark weights
+
+# make submit [DATA=folder] [WEIGHTS=file-or-folder]. Without DATA: found, or else simulated.
+export DATA WEIGHTS BUNDLE
+CHOICES := $${DATA:+--data "$$DATA"} $${WEIGHTS:+--weights "$$WEIGHTS"}
+submit: $(READY)
+	@$(BIN)/kit submit $(CHOICES) --out submission/submission.csv
+	@if [ -z "$$DATA" ] || [ -d "$$DATA/train" ]; then $(BIN)/kit evaluate $(CHOICES) --events 10000; fi
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+test-notebooks: $(READY)
+	$(BIN)/pytest -q -m notebooks
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Rebuild the executed notebooks from their scripts; ONLY="01 06" for some.
+notebooks: $(READY)
+	$(BIN)/python scripts/notebooks.py $(ONLY)
+
+# Run a bundle as Kaggle would, then the tests on Kaggle's versions. BUNDLE=folder for your own.
+rehearse: $(READY) $(KAGGLE)/ready
+	$(BIN)/python scripts/rehearse.py $(KAGGLE)/bin/python $${BUNDLE:+"$$BUNDLE"}
+	PYTHONPATH=$(CURDIR):$(CURDIR)/$(KAGGLE)/extra $(KAGGLE)/bin/python -m pytest -q
+
+benchmark: $(READY)
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# Train the shipped members again, into runs/shipped. It resumes if it is interrupted.
+weights: $(READY)
+	$(BIN)/python scripts/train_shipped.py runs/shipped
+
+$(READY): requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements.txt
+	$(BIN)/pip install -q --no-deps -e .
+	@touch $@
+
+$(KAGGLE)/ready: scripts/kaggle-requirements.txt
+	$(KAGGLE_PYTHON) -m venv $(KAGGLE)
+	$(KAGGLE)/bin/pip install -q -r $<
+	$(KAGGLE)/bin/pip install -q --no-deps --upgrade --target $(KAGGLE)/extra torch-geometric
+	@touch $@

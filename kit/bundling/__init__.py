@@ -1,0 +1,1 @@
+"""Pack the kit for a Kaggle notebook that has no internet."""

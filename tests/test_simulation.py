@@ -1,0 +1,57 @@
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+import kit
+
+
+def test_events_resemble_the_real_ones():
+    events = kit.simulate_events(10_000, seed=1)
+    assert np.median(events.counts) == pytest.approx(63, rel=0.25)
+    assert 1.13 < kit.score(kit.line_fit(events, neighbours=False), events.truth) < 1.27
+    assert kit.score(kit.line_fit(events)[events.unrelated], events.truth[events.unrelated]) > 1.5
+    assert abs(events.truth.mean(axis=0)).max() < 0.03
+    steps = (events.charge.astype(float) - 0.025) / 0.05
+    assert abs(steps - steps.round()).max() < 0.01
+
+
+def test_a_seed_fixes_the_events_on_any_number_of_cores(monkeypatch):
+    first = kit.simulate_events(1200, seed=3)
+    monkeypatch.setattr("kit.threads.cores", lambda: 1)
+    np.testing.assert_array_equal(kit.simulate_events(1200, seed=3).time, first.time)
+    assert len(kit.simulate_events(1200, seed=4).time) != len(first.time)
+
+
+def test_the_files_have_the_competitions_types(data, reference):
+    names = ["train_meta", "test_meta", "sample_submission", "train/batch_1", "test/batch_661"]
+    for name in names:
+        ours, real = (
+            pq.read_schema(f / f"{name}.parquet")
+            for f in (data.path, reference / "competition-sample")
+        )
+        assert ours.equals(real), name
+
+
+def test_the_meta_files_pulse_indices_are_right(data):
+    meta = pd.read_parquet(data.path / "train_meta.parquet").query("batch_id == 2")
+    pulses = pd.read_parquet(data.file("train", 2))
+    for column in ("first_pulse_index", "last_pulse_index"):
+        np.testing.assert_array_equal(pulses.index[meta[column]], meta.event_id)
+    assert (meta.last_pulse_index - meta.first_pulse_index + 1).sum() == len(pulses)
+
+
+def test_another_detector_works(data, tmp_path):
+    pd.read_csv(data.path / "sensor_geometry.csv")[:2400].to_csv(tmp_path / "half.csv")
+    half = kit.simulate(tmp_path / "half", 0, 50, geometry=tmp_path / "half.csv")
+    assert half.name != data.name and half.batch("test", 661).sensor.max() < 2400
+
+
+def test_it_replaces_only_its_own_folder(tmp_path):
+    kit.simulate(tmp_path / "a", 20, 5)
+    assert kit.simulate(tmp_path / "a", 5, 5).batch_ids("train") == [1, 2, 3, 4, 5]
+    (tmp_path / "a/train/mine.txt").write_text("precious")
+    for folder in (tmp_path / "a", tmp_path):
+        with pytest.raises(kit.KitError, match="did not write"):
+            kit.simulate(folder, 5, 5)
+    assert (tmp_path / "a/train/mine.txt").read_text() == "precious"

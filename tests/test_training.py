@@ -1,0 +1,191 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from conftest import TINY, run_kit, shrunk
+
+import kit
+from kit.data.stream import Plan
+from kit.models.dynedge import DynEdge
+from kit.training import loop
+from kit.training.learner import Learner
+from kit.training.ranks import Ranks
+from kit.training.settings import Settings
+
+QUICK = {"step_events": 32, "validation_events": 50, "validations": 3, "quiet": True}
+
+
+def train(data, out, recipe="dynedge-small", **options):
+    return kit.train(recipe, data, out=out, **TINY | QUICK | options)
+
+
+def assert_same_weights(a, b, tolerance=0):
+    torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("recipe", kit.RECIPES)
+def test_every_recipe_trains_saves_loads_and_submits(recipe, data, tmp_path):
+    few = QUICK | {"step_events": 4, "validation_events": 4}
+    run = kit.train(recipe, data, out=tmp_path / "m.safetensors", steps=2, **few, **shrunk(recipe))
+    untrained = kit.build(recipe, **shrunk(recipe))
+    assert not torch.equal(run.model.head.out.weight, untrained.head.out.weight)
+    report = kit.submit(kit.simulate(tmp_path / "d", 0, 5), run.path, tmp_path / "s.csv")
+    assert report.members[0].answered == 5 and report.line_fit_rows == 0
+
+
+def test_training_learns(data, tmp_path):
+    run = kit.train("dynedge-small", data, out=tmp_path / "m", steps=80, quiet=True, validations=2)
+    assert run.score < 1.35 and run.score == run.history.score.min() and run.simulated
+    fit = data.batch("train", 3)
+    assert kit.score(kit.predict(run.model, fit), fit.truth) == pytest.approx(run.score, abs=1e-6)
+
+
+def test_every_event_weighs_the_same_however_a_step_is_cut():
+    def gradient(cuts):
+        model = torch.nn.Linear(1, 1, bias=False)
+        learner = Learner(
+            model, lambda m, plan: m(torch.tensor(plan.rows).float()[:, None]).sum(),
+            Settings(clip=1e9), Ranks(torch.device("cpu")), torch.float32,
+        )  # fmt: skip
+        learner.step(
+            [Plan(None, rows, 0, (0, 0)) for rows in np.split(np.arange(10), cuts)], 0, 0, False
+        )
+        return model.weight.grad.item()
+
+    assert gradient([]) == pytest.approx(4.5) == gradient([9])
+
+
+def kill_after(monkeypatch, steps):
+    original = Learner.step
+
+    def step(self, plans, number, *rest):
+        if number == steps:
+            raise KeyboardInterrupt
+        return original(self, plans, number, *rest)
+
+    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+
+
+@pytest.mark.parametrize("growing", [False, True])
+def test_a_killed_run_resumes_exactly_from_a_read_only_folder(
+    data, members, tmp_path, monkeypatch, growing
+):
+    options = {"steps": 30, "schedule": "plateau"} | (
+        {"init": members[0], "layers": 3} if growing else {}
+    )
+    unbroken = train(data, tmp_path / "whole.safetensors", **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        kill_after(patch, 7 if growing else 23)
+        train(data, tmp_path / "cut.safetensors", **options)
+    with pytest.raises(kit.KitError, match="--resume"):
+        train(data, tmp_path / "cut.safetensors", **options)
+
+    attached = shutil.copytree(tmp_path / "cut.run", tmp_path / "input")
+    attached.chmod(0o555)
+    before = {path: path.read_bytes() for path in attached.iterdir()}
+    with pytest.raises(kit.KitError, match="learning_rate was"):
+        train(data, tmp_path / "new.safetensors", resume=attached, learning_rate=1e-5, **options)
+    resumed = train(data, tmp_path / "new.safetensors", resume=attached, **options)
+    assert_same_weights(resumed, unbroken)
+    assert resumed.history.drop(columns="minutes").equals(unbroken.history.drop(columns="minutes"))
+    assert {path: path.read_bytes() for path in attached.iterdir()} == before
+
+
+def test_minutes_bound_a_run_and_alone_set_the_schedule(data, tmp_path):
+    cut = train(data, tmp_path / "a", steps=12, minutes=1e-6)
+    assert not cut.finished and cut.model.card["step"] == 1 and "--resume" in str(cut)
+    assert_same_weights(
+        train(data, tmp_path / "a", steps=12, resume=True), train(data, tmp_path / "b", steps=12)
+    )
+    assert train(data, tmp_path / "c", minutes=0.005).finished
+
+
+def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(data, tmp_path, monkeypatch):
+    calls, forward = iter(range(10**6)), DynEdge.forward
+    with monkeypatch.context() as patch, pytest.raises(kit.KitError, match="no longer finite"):
+        patch.setattr(
+            DynEdge, "forward", lambda m, b: forward(m, b) * (np.nan if next(calls) > 80 else 1)
+        )
+        train(data, tmp_path / "m.safetensors", steps=40, validations=20, validation_events=5)
+    assert all(
+        p.isfinite().all() for p in kit.load(tmp_path / "m.run/best.safetensors").parameters()
+    )
+    assert train(
+        data, tmp_path / "m.safetensors", steps=40, validations=20, validation_events=5, resume=True
+    ).finished
+
+
+SMOOTH = {
+    "steps": 6,
+    "optimizer": "adamw",
+    "learning_rate": 1e-3,
+    "precision": "float32",
+    "layers": 1,
+}
+
+
+def test_running_out_of_memory_changes_nothing(data, tmp_path, monkeypatch):
+    roomy, forward = train(data, tmp_path / "a", **SMOOTH), DynEdge.forward
+
+    def hungry(model, batch):
+        if model.training and len(batch) > 4:
+            raise torch.OutOfMemoryError
+        return forward(model, batch)
+
+    monkeypatch.setattr(DynEdge, "forward", hungry)
+    assert_same_weights(train(data, tmp_path / "b", **SMOOTH), roomy, 1e-4)
+
+
+def test_float16_trains_with_loss_scaling(data, tmp_path):
+    run = train(data, tmp_path / "m", steps=8, precision="float16", step_events=8)
+    assert not torch.equal(
+        run.model.head.out.weight, kit.build("dynedge-small", **TINY).head.out.weight
+    )
+
+
+def test_two_ranks_match_one_process_and_stop_together(data, tmp_path):
+    options = SMOOTH | {"tokens": 100, "device": "cpu"}  # many batches of one event: uneven shards
+    cut = train(data, tmp_path / "two", processes=2, minutes=1e-6, **options)
+    assert cut.model.card["step"] == 1
+    both = train(data, tmp_path / "two", processes=2, resume=True, **options)
+    assert_same_weights(both, train(data, tmp_path / "one", **options), 1e-4)
+
+
+def test_bad_settings_are_named(data, tmp_path):
+    for changes, cause in [({"layer": 5}, "Unknown setting 'layer'"), ({"learning_rate": "x"}, "must be float"),
+                           ({"steps": 0}, "above 0"), ({"batches": "3-4"}, "held out")]:  # fmt: skip
+        with pytest.raises(kit.KitError, match=cause):
+            train(data, tmp_path / "m", **changes)
+    with pytest.raises(kit.KitError, match="data folder"):
+        train(data, data.path / "m")
+
+
+def test_comparing_runs_shows_only_the_settings_that_differ(data, tmp_path):
+    runs = [
+        train(data, tmp_path / name, steps=3, layers=layers).path
+        for name, layers in [("a", 1), ("b", 2)]
+    ]
+    table, curves = kit.compare(runs)
+    assert table.layers.to_dict() == {"a": "1", "b": "2"} and "width" not in table
+    assert curves.groupby("run").size().tolist() == [3, 3]
+
+
+def test_the_command_line_trains_with_a_short_log(data, tmp_path):
+    changes = [f"--set={name}={json.dumps(value)}" for name, value in TINY.items()]
+    result = run_kit(
+        "train",
+        "dynedge-small",
+        "--data",
+        data.path,
+        "--out",
+        tmp_path / "m",
+        "--steps",
+        20,
+        *changes,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "SIMULATED" in result.stdout.splitlines()[-1]
+    assert len((result.stdout + result.stderr).splitlines()) < 16

@@ -113,7 +113,7 @@ def recipes() -> None:
     for name, recipe in kit.RECIPES.items():
         size = sum(parameter.numel() for parameter in recipe.build().parameters())
         print(
-            f"{name:<24}{size:>12,} weights  {recipe.inputs.pulses:>4} pulses  {recipe.settings.loss}"
+            f"{name:<24}{size:>12,} weights {recipe.inputs.pulses:>5} pulses", recipe.settings.loss
         )
 
 

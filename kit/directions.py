@@ -1,4 +1,4 @@
-"""Angles, vectors and the competition's metric. A direction points to where the neutrino came from."""
+"""Angles, vectors and the metric. A direction points to where the neutrino came from."""
 
 import numpy as np
 from numpy.typing import ArrayLike

@@ -67,8 +67,8 @@ kit.plots.detector(events.geometry)
 # %% [markdown]
 # A data folder has the sensors' positions, a *meta* file with each event's true direction, and
 # *batch* files with a row for each pulse. Here is the start of one event, with the positions joined
-# on. Time is in nanoseconds, and charge is roughly the number of photons. A pulse is `auxiliary` when
-# no sensor near it fired too, which means that it is probably noise.
+# on. Time is in nanoseconds, and charge is roughly the number of photons. A pulse is `auxiliary`
+# when no sensor near it fired too, which means that it is probably noise.
 
 # %%
 events[0].to_frame().head()
@@ -84,10 +84,10 @@ plt.show()
 # %% [markdown]
 # ## The metric
 #
-# A direction is two angles, or equally a vector of length 1. The **zenith** runs from 0 (from straight
-# above) to $\pi$ (from below), and the **azimuth** goes round the horizon. An answer's error is its
-# angle to the truth, and the score is the mean error in radians. A blind guess is off by a right
-# angle on average, $\pi / 2 \approx 1.571$.
+# A direction is two angles, or equally a vector of length 1. The **zenith** runs from 0 (from
+# straight above) to $\pi$ (from below), and the **azimuth** goes round the horizon. An answer's
+# error is its angle to the truth, and the score is the mean error in radians. A blind guess is off
+# by a right angle on average, $\pi / 2 \approx 1.571$.
 
 # %%
 guesses = kit.unit(np.random.default_rng(0).normal(size=(len(events), 3)))
@@ -98,9 +98,10 @@ print(f"kit     {kit.score(guesses, events.truth):.4f}")
 # %% [markdown]
 # ## A clear event
 #
-# We start with a kind one, a bright event that we know the method below gets right. On the left, the
-# colours change along the arrow: that is a particle crossing the ice. On the right, the same pulses
-# form a streak, because depth changes steadily with time. The grey crosses, spread evenly, are noise.
+# We start with a kind one, a bright event that we know the method below gets right. On the left,
+# the colours change along the arrow: that is a particle crossing the ice. On the right, the same
+# pulses form a streak, because depth changes steadily with time. The grey crosses, spread evenly,
+# are noise.
 
 # %%
 plain = kit.line_fit(events, neighbours=False)
@@ -134,9 +135,9 @@ for name, vector in [("all pulses", with_noise), ("not auxiliary", without)]:
     print(f"{name:<14} {np.degrees(kit.angular_error(vector, event.truth[0])):5.1f} degrees off")
 
 # %% [markdown]
-# Noise does harm out of proportion. A covariance weighs each pulse by its distance from the centre in
-# both space and time, and noise is what lies farthest out. Dimmer events suffer more, as the mean over
-# many events shows. The kit's plain line fit is our second one, in a compiled loop.
+# Noise does harm out of proportion. A covariance weighs each pulse by its distance from the centre
+# in both space and time, and noise is what lies farthest out. Dimmer events suffer more, as the
+# mean over many events shows. The kit's plain line fit is our second one, in a compiled loop.
 
 # %%
 assert np.allclose(without, kit.line_fit(event, neighbours=False)[0], atol=1e-4)
@@ -150,8 +151,9 @@ print(f"not auxiliary  {kit.score(plain[:500], some.truth):.3f} rad, on {data}")
 # ## Mending it with neighbours
 #
 # The `auxiliary` flag is a blunt test: some noise passes it, and some real light fails it. Robert
-# Hatch found a better one. Keep a pulse if another sensor on its string, within 3 places, fired within
-# 350 ns (in DeepCore, 1 place and 180 ns). The obvious code compares every pulse with every other.
+# Hatch found a better one. Keep a pulse if another sensor on its string, within 3 places, fired
+# within 350 ns (in DeepCore, 1 place and 180 ns). The obvious code compares every pulse with every
+# other.
 
 # %%
 sensor, time = event.sensor.astype(int), event.time
@@ -179,13 +181,13 @@ plt.title(f"{len(events):,} {'simulated' if data.simulated else 'competition'} e
 plt.show()
 
 # %% [markdown]
-# Neighbours help a little. More striking is the shape: a peak of events that are nearly right, on top
-# of a broad hump with just the shape of blind guessing.
+# Neighbours help a little. More striking is the shape: a peak of events that are nearly right, on
+# top of a broad hump with just the shape of blind guessing.
 #
 # ## Why half the events cannot be solved
 #
-# Here is a bright event from the hump. Its track is as clear as the first one, and our fit follows it.
-# But the label points somewhere else entirely.
+# Here is a bright event from the hump. Its track is as clear as the first one, and our fit follows
+# it. But the label points somewhere else entirely.
 
 # %%
 downwards = (plain[:, 2] > 0.7) & (kit.angular_error(plain, mended) < 0.05)
@@ -195,8 +197,8 @@ kit.plots.event(stray, {"line fit": kit.line_fit(stray)})
 # %% [markdown]
 # This is most likely a **muon** made by a cosmic ray in the air above. Such muons rain down all the
 # time. One crossed the detector while the labelled neutrino left no light at all, so nothing in the
-# pulses says where the neutrino came from. Muons only come from above, because the Earth stops them.
-# So a fit that points upwards, to the sky, deserves less trust.
+# pulses says where the neutrino came from. Muons only come from above, because the Earth stops
+# them. So a fit that points upwards, to the sky, deserves less trust.
 
 # %%
 from_above = mended[:, 2] > 0
@@ -215,8 +217,8 @@ print(f"For the line fit, about {hopeless:.0%} of these events are no better tha
 # %% [markdown]
 # This explains the competition's scores. If half the events are hopeless, they alone add
 # $0.5 \times 1.571 = 0.79$ to the mean. A score of 1.0, which is 57 degrees, does not mean that a
-# typical answer is 57 degrees off. It means that half the answers are guesses and the others are off
-# by 25 degrees on average, many of them by only a few.
+# typical answer is 57 degrees off. It means that half the answers are guesses and the others are
+# off by 25 degrees on average, many of them by only a few.
 #
 # ## What we learnt
 #

@@ -12,10 +12,10 @@
 # %% [markdown]
 # # 2. An event as a graph
 #
-# The line fit treats every pulse alike, after one hand-made test for noise. Could a network learn by
-# itself which pulses belong together? A **graph neural network** lets each pulse look at its
-# neighbours. We build its layer by hand, see why the loss is a plain distance, train it past the line
-# fit, and plug in a layer of our own.
+# The line fit treats every pulse alike, after one hand-made test for noise. Could a network learn
+# by itself which pulses belong together? A **graph neural network** lets each pulse look at its
+# neighbours. We build its layer by hand, see why the loss is a plain distance, train it past the
+# line fit, and plug in a layer of our own.
 
 # %% tags=["setup"]
 # Set-up: use the kit that is installed, or else install it offline from a bundle that is attached
@@ -64,8 +64,9 @@ data
 # %% [markdown]
 # ## From pulses to a graph
 #
-# A network receives a `PulseBatch`. Its `features` have a row for each pulse. We take the six that the
-# published networks use: x, y, z, time, charge and the auxiliary flag, each scaled to be near 1.
+# A network receives a `PulseBatch`. Its `features` have a row for each pulse. We take the six that
+# the published networks use: x, y, z, time, charge and the auxiliary flag, each scaled to be near
+# 1.
 
 # %%
 event = held_out[np.argmin(abs(held_out.counts - 90))]
@@ -74,9 +75,9 @@ x = batch.features[0]
 x.shape
 
 # %% [markdown]
-# Each pulse is a node, linked to the 8 pulses nearest to it in space. Real light makes tight knots of
-# short links, while a noise pulse has to reach far for its neighbours. That is a difference that a
-# network can use.
+# Each pulse is a node, linked to the 8 pulses nearest to it in space. Real light makes tight knots
+# of short links, while a noise pulse has to reach far for its neighbours. That is a difference that
+# a network can use.
 
 # %%
 from kit.models.graph import edge_index
@@ -116,9 +117,9 @@ torch.allclose(library(x, edges), by_hand, atol=1e-5)
 
 # %% [markdown]
 # Both run the first linear layer once for every edge. But a linear layer splits:
-# $A x_i + B (x_j - x_i) = (A - B) x_i + B x_j$. Each of those terms belongs to one *pulse*, so the kit
-# computes them once per pulse and only adds them per edge. The numbers are the same, for an eighth of
-# that layer's work.
+# $A x_i + B (x_j - x_i) = (A - B) x_i + B x_j$. Each of those terms belongs to one *pulse*, so the
+# kit computes them once per pulse and only adds them per edge. The numbers are the same, for an
+# eighth of that layer's work.
 
 # %%
 from kit.models import dynedge
@@ -138,10 +139,12 @@ torch.allclose(fast(batch.features, neighbours, None)[0], by_hand, atol=1e-5)
 # ## Why the loss is a vector norm
 #
 # We could predict the two angles, but azimuths of 1 and 359 degrees are neighbours that look far
-# apart. So we predict a vector, and the loss is the distance from its tip to the true unit vector's.
+# apart. So we predict a vector, and the loss is the distance from its tip to the true unit
+# vector's.
 #
 # Nothing forces the prediction to have length 1. Suppose that the model has the right direction for
-# some share of the events that look alike, and that the rest are hopeless. What length serves it best?
+# some share of the events that look alike, and that the rest are hopeless. What length serves it
+# best?
 
 # %%
 rng = np.random.default_rng(0)
@@ -157,14 +160,15 @@ plt.legend()
 plt.show()
 
 # %% [markdown]
-# The dots mark the best length. It is 0 for pure guessing and grows towards 1 as the model gets surer.
-# So this loss teaches the model to report its **confidence** as a length, which lesson 6 relies on.
+# The dots mark the best length. It is 0 for pure guessing and grows towards 1 as the model gets
+# surer. So this loss teaches the model to report its **confidence** as a length, which lesson 6
+# relies on.
 #
 # ## Training
 #
 # The model goes into the kit's runs folder, where lessons 6 and 7 find it. A checkpoint is written
-# every minute, so after a disconnect, running the cell again carries on. On Colab, mount Drive first,
-# and the runs folder will be there.
+# every minute, so after a disconnect, running the cell again carries on. On Colab, mount Drive
+# first, and the runs folder will be there.
 #
 # The small recipes give each pulse some extra features, such as its place and time relative to the
 # event's centre. A large network works those out for itself, but not in minutes.
@@ -174,9 +178,9 @@ out = kit.runs_folder() / f"{NAME}.safetensors"
 run = kit.train(RECIPE, data, out=out, minutes=MINUTES, steps=STEPS, resume=True)
 
 # %% [markdown]
-# On the left is the loss on the events that it trains on. On the right is the score on events that it
-# never trains on, with the line fit's on the same events. If the left curve kept falling while the
-# right one rose, the model would be memorising.
+# On the left is the loss on the events that it trains on. On the right is the score on events that
+# it never trains on, with the line fit's on the same events. If the left curve kept falling while
+# the right one rose, the model would be memorising.
 
 # %%
 validation = kit.split(data).fit.read(data, run.model.card["validation"]["events"])

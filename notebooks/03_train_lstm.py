@@ -12,10 +12,10 @@
 # %% [markdown]
 # # 3. An event as a sequence
 #
-# Pulses arrive one after another, like words in a sentence. An **LSTM** reads such a sequence a step
-# at a time and keeps a running memory of it. The difficulty is that events have anything from thirty
-# to a hundred thousand pulses, while a batch must be a rectangle. How do we make one cheaply, and
-# without changing the answers?
+# Pulses arrive one after another, like words in a sentence. An **LSTM** reads such a sequence a
+# step at a time and keeps a running memory of it. The difficulty is that events have anything from
+# thirty to a hundred thousand pulses, while a batch must be a rectangle. How do we make one
+# cheaply, and without changing the answers?
 
 # %% tags=["setup"]
 # Set-up: use the kit that is installed, or else install it offline from a bundle that is attached
@@ -63,9 +63,9 @@ data
 # ## What padding costs
 #
 # The simple way to a rectangle is to cut every event at some **cap**, and to fill shorter ones with
-# zeros. The network then computes on the zeros too. Padding only to each batch's longest event helps
-# less than one would hope, since most batches hold one long event. Sorting by length first puts like
-# with like.
+# zeros. The network then computes on the zeros too. Padding only to each batch's longest event
+# helps less than one would hope, since most batches hold one long event. Sorting by length first
+# puts like with like.
 
 # %%
 cap = 384
@@ -82,8 +82,9 @@ print(f"to the batch's longest {work(np.array_split(lengths, pieces)):.2f}")
 print(f"sorted by length first {work(np.array_split(np.sort(lengths), pieces)):.2f}")
 
 # %% [markdown]
-# The kit does the last, for every model, and afterwards puts the answers back in order. It also fills
-# each batch up to a budget of *pulses*, not of events, so that all batches need about equal memory.
+# The kit does the last, for every model, and afterwards puts the answers back in order. It also
+# fills each batch up to a budget of *pulses*, not of events, so that all batches need about equal
+# memory.
 
 # %%
 from kit.data.batching import length_sorted_batches
@@ -96,8 +97,9 @@ print(
 # %% [markdown]
 # ## Padding can also change the answer
 #
-# We want each pulse to know both what came before it and what came after, so one LSTM reads forwards
-# and another backwards. Watch what happens to the first pulse's output when we add zeros at the end.
+# We want each pulse to know both what came before it and what came after, so one LSTM reads
+# forwards and another backwards. Watch what happens to the first pulse's output when we add zeros
+# at the end.
 
 # %%
 torch.manual_seed(0)
@@ -109,10 +111,10 @@ change = stock(padded)[0][:, :5] - stock(pulses)[0]
 print(f"forwards {change[..., :8].abs().max():.4f}   backwards {change[..., 8:].abs().max():.4f}")
 
 # %% [markdown]
-# The backward reader starts in the padding, and its memory is already changed when it reaches the real
-# pulses. An event's answer would depend on which events share its batch. The cure is to reverse only
-# the real pulses, leave the zeros at the end, read *forwards*, and reverse the outputs again. The kit's
-# layer does that for a whole batch at once.
+# The backward reader starts in the padding, and its memory is already changed when it reaches the
+# real pulses. An event's answer would depend on which events share its batch. The cure is to
+# reverse only the real pulses, leave the zeros at the end, read *forwards*, and reverse the outputs
+# again. The kit's layer does that for a whole batch at once.
 
 # %%
 from kit.models.lstm import BothWays
@@ -130,8 +132,8 @@ torch.allclose(layer(padded, batch)[:, :5], by_hand, atol=1e-6)
 #
 # An event over the cap must lose some. Keeping the first ones, or the brightest, shows the network
 # only part of the event. SolverWorld, whose 12th place this lesson follows, found that a **uniform
-# random sample**, kept in time order, beat every such ranking. Compare the two on a bright event: the
-# first pulses cover only the start of the track.
+# random sample**, kept in time order, beat every such ranking. Compare the two on a bright event:
+# the first pulses cover only the start of the track.
 
 # %%
 from kit.data.sampling import sample_pulses
@@ -155,8 +157,8 @@ for ax, title, kept in zip(
 # weight for each pulse, which is called **attention**, and take the weighted mean.
 #
 # The model goes into the kit's runs folder, where lessons 6 and 7 find it. A checkpoint is written
-# every minute, so after a disconnect, running the cell again carries on. On Colab, mount Drive first,
-# and the runs folder will be there.
+# every minute, so after a disconnect, running the cell again carries on. On Colab, mount Drive
+# first, and the runs folder will be there.
 
 # %%
 out = kit.runs_folder() / f"{NAME}.safetensors"
@@ -192,9 +194,9 @@ pd.DataFrame(rows, columns=["cap", "share over it", "1 draw", "4 draws", "gain"]
 # %% [markdown]
 # ## Where it looks
 #
-# Here are the attention weights on an event that the model is sure about. Nobody told it which pulses
-# matter. Large, dark markers carry the answer; but by then each has read the whole event, so a heavy
-# pulse is where the summary is *collected*, not necessarily where the evidence lies.
+# Here are the attention weights on an event that the model is sure about. Nobody told it which
+# pulses matter. Large, dark markers carry the answer; but by then each has read the whole event, so
+# a heavy pulse is where the summary is *collected*, not necessarily where the evidence lies.
 
 # %%
 fits = (held_out.counts <= model.inputs.pulses) * np.linalg.norm(
@@ -215,7 +217,8 @@ kit.plots.attention(event, weights)
 #
 # ## Things to try
 #
-# 1. Set `"attention": False` under a new `NAME`, and stop before the last figure. The model then takes
-#    the mean and maximum over the pulses. Which is better?
+# 1. Set `"attention": False` under a new `NAME`, and stop before the last figure. The model then
+#    takes the mean and maximum over the pulses. Which is better?
 # 2. Try `"selection": "non-auxiliary-first"`, which spends the cap on the likely signal.
-# 3. Score only the events over the cap, with 1, 2, 4, 8 and 16 draws. Where does the gain level off?
+# 3. Score only the events over the cap, with 1, 2, 4, 8 and 16 draws. Where does the gain level
+#    off?

@@ -12,10 +12,10 @@
 # %% [markdown]
 # # 4. Every pulse sees every other
 #
-# A graph layer sees a few neighbours, and an LSTM passes news along one pulse at a time. But the best
-# evidence for a direction is often a pair of pulses at opposite ends of the detector. A
-# **transformer** compares all pairs directly, and the best solutions of the competition were built on
-# it. What are its parts, and which of them are worth having when training time is short?
+# A graph layer sees a few neighbours, and an LSTM passes news along one pulse at a time. But the
+# best evidence for a direction is often a pair of pulses at opposite ends of the detector. A
+# **transformer** compares all pairs directly, and the best solutions of the competition were built
+# on it. What are its parts, and which of them are worth having when training time is short?
 
 # %% tags=["setup"]
 # Set-up: use the kit that is installed, or else install it offline from a bundle that is attached
@@ -64,8 +64,8 @@ data
 # ## Attention
 #
 # Each pulse becomes a vector, called a *token*. From it come a *query* (what am I looking for?), a
-# *key* (what do I offer?) and a *value* (what I pass on if chosen). A token's new content is the mean
-# of all values, weighted by how well their keys match its query:
+# *key* (what do I offer?) and a *value* (what I pass on if chosen). A token's new content is the
+# mean of all values, weighted by how well their keys match its query:
 #
 # $$\mathrm{softmax}\left(\frac{Q K^T}{\sqrt d} + \text{bias}\right) V.$$
 #
@@ -83,18 +83,18 @@ unpadded = F.scaled_dot_product_attention(q, k[:, :7], v[:, :7])
 torch.allclose(by_hand, fused, atol=1e-5), torch.allclose(by_hand, unpadded, atol=1e-5)
 
 # %% [markdown]
-# torch's fused kernel gives the same numbers, and the padding has no effect. The work grows with the
-# *square* of the length, so the length-sorted batches of lesson 3 matter even more here.
+# torch's fused kernel gives the same numbers, and the padding has no effect. The work grows with
+# the *square* of the length, so the length-sorted batches of lesson 3 matter even more here.
 #
-# A transformer **block** is attention followed by a small network on each token, both added to their
-# input. One extra learnt token, the *class token*, stands in front of the pulses and gathers the
-# answer. ISeeCube adds three *register* tokens as scratch space.
+# A transformer **block** is attention followed by a small network on each token, both added to
+# their input. One extra learnt token, the *class token*, stands in front of the pulses and gathers
+# the answer. ISeeCube adds three *register* tokens as scratch space.
 #
 # ## The Fourier code
 #
-# How should a position become a token? A network learns slowly to tell 300 m from 301 m when they are
-# the inputs 0.600 and 0.602. The published models therefore show each number through many sines and
-# cosines, like the hands of a clock: slow hands say roughly where, and fast hands say exactly.
+# How should a position become a token? A network learns slowly to tell 300 m from 301 m when they
+# are the inputs 0.600 and 0.602. The published models therefore show each number through many sines
+# and cosines, like the hands of a clock: slow hands say roughly where, and fast hands say exactly.
 
 # %%
 from kit.models.embedding import fourier
@@ -133,8 +133,8 @@ plt.show()
 # ## Training
 #
 # The model goes into the kit's runs folder, where lessons 6 and 7 find it. A checkpoint is written
-# every minute, so after a disconnect, running the cell again carries on. On Colab, mount Drive first,
-# and the runs folder will be there.
+# every minute, so after a disconnect, running the cell again carries on. On Colab, mount Drive
+# first, and the runs folder will be there.
 
 # %%
 out = kit.runs_folder() / f"{NAME}.safetensors"
@@ -143,9 +143,9 @@ run = kit.train(RECIPE, data, out=out, minutes=MINUTES, steps=STEPS, resume=True
 # %% [markdown]
 # ## Another head: classes in place of a vector
 #
-# A vector can say "probably there", but not "either here or exactly opposite". A **classifier** can.
-# It cuts the sky into 24 x 24 patches of equal area and gives each a probability. We keep the trained
-# transformer, swap its head, and go on with the cross-entropy loss.
+# A vector can say "probably there", but not "either here or exactly opposite". A **classifier**
+# can. It cuts the sky into 24 x 24 patches of equal area and gives each a probability. We keep the
+# trained transformer, swap its head, and go on with the cross-entropy loss.
 
 # %%
 swap = {"head": "sky-bins", "loss": "cross-entropy", "learning_rate": 5e-3, "validations": 4}
@@ -155,9 +155,9 @@ classifier = kit.train(
 )
 
 # %% [markdown]
-# Here is its opinion of one event that it is fairly sure of. The answer that it hands in is the mean
-# of the patches' unit vectors, weighted by probability. That mean is short when the probability is
-# spread out, so its length is again a confidence.
+# Here is its opinion of one event that it is fairly sure of. The answer that it hands in is the
+# mean of the patches' unit vectors, weighted by probability. That mean is short when the
+# probability is spread out, so its length is again a confidence.
 
 # %%
 model = classifier.model
@@ -182,9 +182,9 @@ plt.show()
 # %% [markdown]
 # ## Comparing runs
 #
-# One call lays runs side by side, with only the settings that differ. The two losses are in different
-# units, so compare the scores, on the right, and not the losses. The classifier's clock starts where
-# the first run ended.
+# One call lays runs side by side, with only the settings that differ. The two losses are in
+# different units, so compare the scores, on the right, and not the losses. The classifier's clock
+# starts where the first run ended.
 
 # %%
 validation = kit.split(data).fit.read(data, run.model.card["validation"]["events"])
@@ -196,12 +196,15 @@ table.T
 # ## What we learnt
 #
 # - Attention compares all pairs of pulses, and a bias of $-\infty$ hides padding exactly.
-# - The Fourier code and the relative bias give a large model precision, at the cost of a slow start.
+# - The Fourier code and the relative bias give a large model precision, at the cost of a slow
+#   start.
 # - Heads are interchangeable, because each ends in a vector whose length is its confidence.
 #
 # ## Things to try
 #
 # 1. Pass `fourier=32` to `kit.train`, under a new `NAME`. How far behind does it start?
-# 2. The published models end with `loss="angle+mse"`, the metric itself plus a little of their first
-#    loss. Fine-tune with `loss="angle+vector-norm"`. Does the score gain? Do the lengths change?
-# 3. Set `RECIPE = "icemix-small"`, whose first block also sees how each pair lies in space and time.
+# 2. The published models end with `loss="angle+mse"`, the metric itself plus a little of their
+#    first loss. Fine-tune with `loss="angle+vector-norm"`. Does the score gain? Do the lengths
+#    change?
+# 3. Set `RECIPE = "icemix-small"`, whose first block also sees how each pair lies in space and
+#    time.

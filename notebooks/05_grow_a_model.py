@@ -13,8 +13,8 @@
 # # 5. Growing a trained model
 #
 # You have trained a network for a week, and now suspect that it is too small. Must you start again?
-# Team QuData reached 11th place without doing so. They grew one DynEdge in four steps, and each step
-# kept what the last had learnt. We repeat their steps in miniature, and measure each one.
+# Team QuData reached 11th place without doing so. They grew one DynEdge in four steps, and each
+# step kept what the last had learnt. We repeat their steps in miniature, and measure each one.
 
 # %% tags=["setup"]
 # Set-up: use the kit that is installed, or else install it offline from a bundle that is attached
@@ -60,8 +60,8 @@ data
 # %% [markdown]
 # ## Growing without forgetting
 #
-# Take a network with 4 hidden units and give it 6. The obvious way is to copy the old weights into the
-# larger layers and to leave the new ones random. That spoils the output at once.
+# Take a network with 4 hidden units and give it 6. The obvious way is to copy the old weights into
+# the larger layers and to leave the new ones random. That spoils the output at once.
 
 # %%
 torch.manual_seed(0)
@@ -76,8 +76,8 @@ print(f"largest change in the output: {(new(x) - old(x)).abs().max():.4f}")
 
 # %% [markdown]
 # The fix is to set the weights that lead *out of* the new units to zero. The new units then compute
-# something, but nobody listens yet. The weights *into* them must stay random: if both were zero, neither
-# would ever get a gradient.
+# something, but nobody listens yet. The weights *into* them must stay random: if both were zero,
+# neither would ever get a gradient.
 
 # %%
 with torch.no_grad():
@@ -111,8 +111,8 @@ print(f"largest change in a prediction: {abs(after - before).max():.6f}")
 # ## Four steps
 #
 # 1. **A further layer**, which changes nothing at first.
-# 2. **Twice the neighbours.** There are no new weights. Messages are summed, so the kit halves each,
-#    but the new neighbours do change the sum.
+# 2. **Twice the neighbours.** There are no new weights. Messages are summed, so the kit halves
+#    each, but the new neighbours do change the sum.
 # 3. **A wider layer** after the graph layers, which again changes nothing at first.
 # 4. **A classifier head**, as in lesson 4. Its last layer must start from nothing.
 #
@@ -151,9 +151,9 @@ print(f"Mean angular error in radians, on {len(held_out):,} held-out {data}")
 table.round(4)
 
 # %% [markdown]
-# Read each row against the one above it. For `layer` and `wider`, the score at step 0 is the previous
-# model's, up to rounding. A gain smaller than its 95% interval may be chance, and a negative one is a
-# step that did not pay in the time that it had.
+# Read each row against the one above it. For `layer` and `wider`, the score at step 0 is the
+# previous model's, up to rounding. A gain smaller than its 95% interval may be chance, and a
+# negative one is a step that did not pay in the time that it had.
 
 # %%
 plt.errorbar(table.index[1:], table.gain[1:], table["95% within"][1:], fmt="o", capsize=4)
@@ -163,8 +163,8 @@ plt.show()
 print(f"For scale, the line fit scores {kit.score(kit.line_fit(held_out), held_out.truth):.4f}.")
 
 # %% [markdown]
-# One caution: each step also added training time, and a model this young gains from time alone. Growth
-# earns its keep when the parent has stopped improving, as QuData's had after a week.
+# One caution: each step also added training time, and a model this young gains from time alone.
+# Growth earns its keep when the parent has stopped improving, as QuData's had after a week.
 #
 # ## What we learnt
 #
@@ -174,6 +174,8 @@ print(f"For scale, the line fit scores {kit.score(kit.line_fit(held_out), held_o
 #
 # ## Things to try
 #
-# 1. Run the control: fine-tune the parent four times with no change at all. How much of the gain is left?
+# 1. Run the control: fine-tune the parent four times with no change at all. How much of the gain is
+#    left?
 # 2. Pass `frozen=0`, so that everything learns from the first step. Which step suffers most?
-# 3. Grow the shipped model, `kit.shipped_weights() / "dynedge.safetensors"`, which has trained for longer.
+# 3. Grow the shipped model, `kit.shipped_weights() / "dynedge.safetensors"`, which has trained for
+#    longer.

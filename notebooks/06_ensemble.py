@@ -12,9 +12,9 @@
 # %% [markdown]
 # # 6. Many models, one answer
 #
-# Different networks make different mistakes, so their average is usually better than the best of them.
-# But how exactly should vectors be averaged? With what weights? And which models are worth their time?
-# The gains are small here, so we also need a way to tell them from luck.
+# Different networks make different mistakes, so their average is usually better than the best of
+# them. But how exactly should vectors be averaged? With what weights? And which models are worth
+# their time? The gains are small here, so we also need a way to tell them from luck.
 
 # %% tags=["setup"]
 # Set-up: use the kit that is installed, or else install it offline from a bundle that is attached
@@ -60,9 +60,9 @@ files = MODELS or [*trained, *sorted(kit.shipped_weights().glob("*.safetensors")
 # %% [markdown]
 # ## The candidates
 #
-# A **candidate** is a model at a pulse cap. The lab predicts each once, on two batches that none was
-# trained on, and keeps the vectors. Everything that we *choose* is chosen on the first batch. The second
-# is only for reporting.
+# A **candidate** is a model at a pulse cap. The lab predicts each once, on two batches that none
+# was trained on, and keeps the vectors. Everything that we *choose* is chosen on the first batch.
+# The second is only for reporting.
 
 # %%
 lab = kit.Lab(files, data, events=EVENTS)
@@ -70,12 +70,12 @@ print(lab)
 lab.table().round(4)
 
 # %% [markdown]
-# *Gain from averaging* is what four draws of pulses buy over one, and *spread* is how much single draws'
-# scores vary. The last column is the price on this machine.
+# *Gain from averaging* is what four draws of pulses buy over one, and *spread* is how much single
+# draws' scores vary. The last column is the price on this machine.
 #
 # A good member is accurate, and also *different*. Below, each square is the correlation of two
-# candidates' errors over the events. One model at two caps is nearly the same thing twice; the darker
-# squares are the promising pairs.
+# candidates' errors over the events. One model at two caps is nearly the same thing twice; the
+# darker squares are the promising pairs.
 
 # %%
 kit.plots.correlations(lab.correlations())
@@ -83,9 +83,9 @@ kit.plots.correlations(lab.correlations())
 # %% [markdown]
 # ## Why members are not normalised
 #
-# It is tempting to make every vector length 1 before averaging, since only directions are scored. But
-# the length is the member's confidence (lesson 2). Left alone, a member that is sure of this event
-# outvotes one that is guessing.
+# It is tempting to make every vector length 1 before averaging, since only directions are scored.
+# But the length is the member's confidence (lesson 2). Left alone, a member that is sure of this
+# event outvotes one that is guessing.
 
 # %%
 vectors, truth = lab.vectors["report"], lab.truth["report"]
@@ -96,9 +96,9 @@ print(f"mean as they come    {kit.score(vectors.mean(axis=0), truth):.4f}")
 # ## Powell against least squares
 #
 # Better members deserve more weight. Least squares finds weights in one line, but it minimises the
-# squared distance between vectors, which is not our metric. **Powell's method** minimises any function,
-# by searching along one direction after another, so it can take the metric itself. We try both on a
-# few of the candidates.
+# squared distance between vectors, which is not our metric. **Powell's method** minimises any
+# function, by searching along one direction after another, so it can take the metric itself. We try
+# both on a few of the candidates.
 
 # %%
 few = lab.vectors["fit"][::2]
@@ -113,8 +113,8 @@ searched = minimize(fitted_score, np.ones(len(few)), method="Powell", options={"
 print(f"least squares {fitted_score(squares):.4f}   Powell {searched.fun:.4f}")
 
 # %% [markdown]
-# The kit's Powell arrives at the same score in far fewer steps. Members agree so closely that changing
-# one weight at a time zigzags, so it searches along combinations that do not interfere.
+# The kit's Powell arrives at the same score in far fewer steps. Members agree so closely that
+# changing one weight at a time zigzags, so it searches along combinations that do not interfere.
 
 # %%
 from kit.ensemble.lab import angular_metric
@@ -125,9 +125,9 @@ print(f"kit's Powell  {powell(few.transpose(0, 2, 1), angular_metric(lab.truth['
 # %% [markdown]
 # ## Which members to keep
 #
-# A small weight does not mark a useless member: two near-copies share one weight between them. So we ask
-# directly. Drop each member in turn, refit the others, and let go of the one that is missed least. Then
-# repeat.
+# A small weight does not mark a useless member: two near-copies share one weight between them. So
+# we ask directly. Drop each member in turn, refit the others, and let go of the one that is missed
+# least. Then repeat.
 
 # %%
 elimination = lab.elimination()
@@ -135,17 +135,18 @@ kit.plots.elimination(elimination)
 elimination.round(4)
 
 # %% [markdown]
-# On the fitting batch, more members never hurt, since a weight can always be 0. The held-out curve is the
-# honest one. Where it levels off or turns upwards, further members only cost time, or fit noise.
+# On the fitting batch, more members never hurt, since a weight can always be 0. The held-out curve
+# is the honest one. Where it levels off or turns upwards, further members only cost time, or fit
+# noise.
 #
 # ## Five ways to mix
 #
-# Two more ways come from other teams. In a **vote**, a member that disagrees too much with the best one
-# is ignored for that event. A **stacker** is a small network that corrects the weighted sum.
+# Two more ways come from other teams. In a **vote**, a member that disagrees too much with the best
+# one is ignored for that event. A **stacker** is a small network that corrects the weighted sum.
 #
-# Each score here is uncertain by far more than the differences between them. But all methods meet the
-# *same* events, so we take the difference event by event, and most of the luck cancels. Believe a
-# difference only where it exceeds its interval.
+# Each score here is uncertain by far more than the differences between them. But all methods meet
+# the *same* events, so we take the difference event by event, and most of the luck cancels. Believe
+# a difference only where it exceeds its interval.
 
 # %%
 lab.methods(KEEP).round(4)
@@ -161,8 +162,8 @@ print([member.name for member in quick.members], f"{kit.score(lab.mixed(quick), 
 # ## Save it, and look past the mean
 #
 # The saved folder also holds refitted weights for each smaller set of members, in case a time limit
-# forces some out. Lesson 7 finds it by itself. As a test of robustness, we also score it with 5 ns of
-# noise on every pulse's time, as the competition's hosts did.
+# forces some out. Lesson 7 finds it by itself. As a test of robustness, we also score it with 5 ns
+# of noise on every pulse's time, as the competition's hosts did.
 
 # %%
 folder = kit.save_ensemble(lab.ensemble(METHOD, KEEP), kit.runs_folder() / "ensemble")
@@ -170,16 +171,16 @@ result = kit.evaluate(data, folder, events=EVENTS, time_noise=5, radius=True)
 result
 
 # %% [markdown]
-# The error falls with the number of pulses, and far more steeply with the vector's length: the ensemble
-# knows which events it has solved. That is what the 68% error radius above is read from.
+# The error falls with the number of pulses, and far more steeply with the vector's length: the
+# ensemble knows which events it has solved. That is what the 68% error radius above is read from.
 
 # %%
 kit.plots.error_breakdown(result)
 
 # %% [markdown]
-# A good mean does not make the *distribution* of answers right. An unsure model drifts towards a few
-# favourite directions, which show as peaks that the truth does not have. The **overlap ratio** is the
-# area that the two histograms share.
+# A good mean does not make the *distribution* of answers right. An unsure model drifts towards a
+# few favourite directions, which show as peaks that the truth does not have. The **overlap ratio**
+# is the area that the two histograms share.
 
 # %%
 kit.plots.overlap(result)
@@ -195,6 +196,6 @@ plt.show()
 # ## Things to try
 #
 # 1. Set `EVENTS = 1_000`. How far do the two elimination curves part?
-# 2. Give the lab `rotations=True`, which averages over six turns of the hexagonal detector. Is the gain
-#    worth six times the price?
+# 2. Give the lab `rotations=True`, which averages over six turns of the hexagonal detector. Is the
+#    gain worth six times the price?
 # 3. `result.events` has a row for each event. What is the median error of the most confident tenth?

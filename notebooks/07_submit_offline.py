@@ -13,8 +13,8 @@
 # # 7. Submit, offline and on time
 #
 # Kaggle reruns this notebook without internet, on about a million hidden events, and stops it after
-# 9 hours. It installs the kit from the attached bundle, reads each test file once, runs every member on
-# it, and writes a checked `submission.csv`.
+# 9 hours. It installs the kit from the attached bundle, reads each test file once, runs every
+# member on it, and writes a checked `submission.csv`.
 #
 # If the time will not suffice, it gives up extra draws first, then the least valuable members, and
 # last falls back on the line fit. The file is always complete.
@@ -80,4 +80,5 @@ print(f"{OUT} is valid, with {kit.check(OUT, data):,} rows.")
 # ## Things to try
 #
 # 1. Lower `TIME_LIMIT` until the report shows dropped work. What goes first?
-# 2. Attach the output of lesson 6 to this notebook, and its ensemble is used in place of the bundle's.
+# 2. Attach the output of lesson 6 to this notebook, and its ensemble is used in place of the
+#    bundle's.

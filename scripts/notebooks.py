@@ -23,7 +23,7 @@ def execute(notebook: Any, folder: Path, parameters: dict[str, Any] | None = Non
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", []):
             cell.source += "".join(f"\n{k} = {v!r}" for k, v in (parameters or {}).items())
-    options = {"record_timing": False, "coalesce_streams": True, "timeout": 900}
+    options: dict[str, Any] = {"record_timing": False, "coalesce_streams": True, "timeout": 900}
     return NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options).execute()
 
 

@@ -1,6 +1,6 @@
 """Rehearse a Kaggle submission: python scripts/rehearse.py KAGGLE_PYTHON [BUNDLE]
 
-KAGGLE_PYTHON has Kaggle's packages, and neither the kit nor torch-geometric. Every notebook run gets
+KAGGLE_PYTHON has Kaggle's packages, and neither the kit nor torch-geometric. Each notebook run gets
 a new environment on top of it, no package index, and read-only inputs. Without BUNDLE, the bundle
 holds the shipped members and a freshly trained model of a user's own class.
 """

@@ -55,7 +55,7 @@ def test_combined_and_classifier_losses_match_their_definitions(events):
             ("cross-entropy", entropy),
             ("angle+cross-entropy", angle + 0.05 * entropy),
         ]:
-            assert losses.make_loss(name, model)(model, batch) == pytest.approx(expected, rel=1e-4)
+            np.testing.assert_allclose(losses.make_loss(name, model)(model, batch), expected, 1e-4)
 
 
 def test_a_loss_that_does_not_fit_the_head_is_refused():

@@ -1,11 +1,10 @@
 import json
-import sys
 
 import jupytext
 import pytest
 from conftest import ROOT
 
-sys.path.append(str(ROOT))
+import kit
 from scripts.notebooks import execute, printed
 
 SCRIPTS = sorted((ROOT / "notebooks").glob("*.py"))
@@ -52,6 +51,4 @@ def test_it_runs_alone_in_a_real_kernel(script, tmp_path, monkeypatch):
 
 
 def tiny_data(folder):
-    import kit
-
     return kit.simulate(folder / "data", 1500, 100, file_events=500).path

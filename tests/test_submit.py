@@ -205,7 +205,8 @@ def test_the_command_line_gives_json_or_one_plain_message(data, tmp_path):
 
 
 def test_the_line_fit_and_the_help_do_not_import_torch(data, tmp_path):
-    code = "import sys, kit.cli; kit.submit(sys.argv[1], 'linefit', sys.argv[2]); kit.evaluate(sys.argv[1], 'linefit')"
+    code = "import sys, kit.cli; kit.submit(sys.argv[1], 'linefit', sys.argv[2])"
+    code += "; kit.evaluate(sys.argv[1], 'linefit')"
     command = [
         sys.executable,
         "-c",

@@ -21,8 +21,16 @@ def train(data, out, recipe="dynedge-small", **options):
     return kit.train(recipe, data, out=out, **TINY | QUICK | options)
 
 
-def assert_same_weights(a, b, tolerance=0):
-    torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), atol=tolerance, rtol=0)
+def assert_same_weights(a, b):
+    torch.testing.assert_close(a.model.state_dict(), b.model.state_dict(), atol=0, rtol=0)
+
+
+def assert_same_but_for_rounding(a, b):
+    """By predictions: Adam turns rounding noise into steps on weights that have no effect."""
+    events = kit.simulate_events(50)
+    vectors = (kit.predict(run.model, events, precision="float32") for run in (a, b))
+    np.testing.assert_allclose(*vectors, atol=2e-5)
+    np.testing.assert_allclose(a.history.loss, b.history.loss, atol=1e-5)
 
 
 @pytest.mark.parametrize("recipe", kit.RECIPES)
@@ -136,7 +144,7 @@ def test_running_out_of_memory_changes_nothing(data, tmp_path, monkeypatch):
         return forward(model, batch)
 
     monkeypatch.setattr(DynEdge, "forward", hungry)
-    assert_same_weights(train(data, tmp_path / "b", **SMOOTH), roomy, 1e-4)
+    assert_same_but_for_rounding(train(data, tmp_path / "b", **SMOOTH), roomy)
 
 
 def test_float16_trains_with_loss_scaling(data, tmp_path):
@@ -151,12 +159,16 @@ def test_two_ranks_match_one_process_and_stop_together(data, tmp_path):
     cut = train(data, tmp_path / "two", processes=2, minutes=1e-6, **options)
     assert cut.model.card["step"] == 1
     both = train(data, tmp_path / "two", processes=2, resume=True, **options)
-    assert_same_weights(both, train(data, tmp_path / "one", **options), 1e-4)
+    assert_same_but_for_rounding(both, train(data, tmp_path / "one", **options))
 
 
 def test_bad_settings_are_named(data, tmp_path):
-    for changes, cause in [({"layer": 5}, "Unknown setting 'layer'"), ({"learning_rate": "x"}, "must be float"),
-                           ({"steps": 0}, "above 0"), ({"batches": "3-4"}, "held out")]:  # fmt: skip
+    for changes, cause in [
+        ({"layer": 5}, "Unknown setting 'layer'"),
+        ({"learning_rate": "x"}, "must be float"),
+        ({"steps": 0}, "above 0"),
+        ({"batches": "3-4"}, "held out"),
+    ]:
         with pytest.raises(kit.KitError, match=cause):
             train(data, tmp_path / "m", **changes)
     with pytest.raises(kit.KitError, match="data folder"):

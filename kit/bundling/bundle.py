@@ -32,7 +32,7 @@ class Bundle:
             f"  kaggle kernels status {self.kernel_id}",
             f"  kaggle competitions submit {COMPETITION_SLUG} -k {self.kernel_id} -v VERSION"
             " -f submission.csv -m icecube-kit",
-            "`kernels push` prints the VERSION. Read all that it prints: it exits with 0 on errors.",
+            "`kernels push` prints the VERSION. Read its output: it exits with 0 after errors.",
         ])  # fmt: skip
 
 
@@ -45,7 +45,7 @@ def bundle(
     attach: Iterable[str] = (),
     code: Iterable[PathLike] = (),
 ) -> Bundle:
-    """Write `folder/dataset` and `folder/kernel`. `attach` names further data sets for the notebook.
+    """Write `folder/dataset` and `folder/kernel`. `attach` names more data sets to attach.
 
     The modules that hold the members' own classes are found; `code` adds any that they import.
     """

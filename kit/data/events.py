@@ -1,7 +1,7 @@
 """Many events in a few flat arrays."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -106,12 +106,9 @@ def join(parts: list[Events]) -> Events:
     if len(parts) == 1:
         return parts[0]
     names = ["event_id", *PULSE_FIELDS, "direction", "unrelated"]
-    return replace(
-        parts[0],
-        offsets=to_offsets(np.concatenate([part.counts for part in parts])),
-        **{
-            name: np.concatenate([getattr(part, name) for part in parts])
-            for name in names
-            if getattr(parts[0], name) is not None
-        },
-    )
+    joined: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name in names
+        if getattr(parts[0], name) is not None
+    }
+    return replace(parts[0], offsets=to_offsets(np.hstack([p.counts for p in parts])), **joined)

@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 @dataclass
 class Stream:
-    """Holds two parts (files) in memory: the one in use, and the next, loading in the background."""
+    """Holds two parts (files) in memory: the one in use and the next, loading meanwhile."""
 
     parts: int
     load: Callable[[int], Any]

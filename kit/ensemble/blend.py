@@ -63,7 +63,7 @@ def blend(
     files = list(files)
     models = load_candidates(files, options.get("caps") or [MAX_CAP], options.get("draws", DRAWS))
     folder = open_data(data) if data is not None or find_data() else None
-    out = output_folder(out, "blend", folder and folder.path)
+    out = output_folder(out, "blend", folder.path if folder else None)
     if _needs_real_labels(models) and not _has_real_labels(folder):
         if len(models) > keep:
             raise KitError(

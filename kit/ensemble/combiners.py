@@ -15,7 +15,7 @@ class Vote:
     threshold: float
 
     def __call__(self, vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        agrees = angular_error(vectors, vectors[:1]) <= self.threshold
+        agrees: np.ndarray = angular_error(vectors, vectors[:1]) <= self.threshold
         agrees[0] = True
         some = blended(np.maximum(weights, 1e-3), vectors * agrees[..., None])
         return np.where(agrees.all(axis=0)[:, None], blended(weights, vectors), some)
@@ -35,7 +35,9 @@ class Stack:
     second: list[list[float]]
 
     def __call__(self, vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        first, bias, second = (np.float32(w) for w in (self.first, self.bias, self.second))
+        first, bias, second = (
+            np.array(w, np.float32) for w in (self.first, self.bias, self.second)
+        )
         linear = blended(weights, vectors)
         corrected = linear + np.maximum(np.hstack(list(vectors)) @ first + bias, 0) @ second
         return unit(corrected) * length(linear)[:, None]  # a cosine loss says nothing of length

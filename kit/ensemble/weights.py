@@ -86,7 +86,7 @@ def _refit(
 ) -> Stage:
     """Powell's method: search along each direction in turn, then along the sweep's net move.
 
-    A blend is linear in its weights, so a trial point costs one sum, however many members there are.
+    A blend is linear in its weights, so a trial point costs one sum, for any number of members.
     """
     chosen = predictions[members]
     steps = list(_directions(gram[np.ix_(members, members)]) / 20)

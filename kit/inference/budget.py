@@ -2,7 +2,7 @@
 
 The work is done in order of worth: one draw of the most valuable member, of the next, and so on,
 then further draws and rotations. Wherever the deadline falls, what is cut is what mattered least,
-and no guess about the pace can drop something that would have fitted. The line fit answers the rest.
+and no guess about the pace can drop something that would have fitted. The line fit does the rest.
 """
 
 import time

@@ -62,7 +62,7 @@ class Evaluation:
         }
 
     def __repr__(self) -> str:
-        title = f"Angular error in radians on {self.data}, {self.selection}, {len(self.events):,} events:"
+        title = f"Error in radians on {len(self.events):,} {self.data}, {self.selection}:"
         overlap = ", ".join(f"{angle} {ratio:.3f}" for angle, ratio in self.overlap().items())
         table = self.table.to_string(float_format="{:.4f}".format)
         return "\n".join([title, table, f"Overlap ratio: {overlap}.", *self.notes])

@@ -65,7 +65,7 @@ class Report:
         )
         lines.append(
             f"Took {self.seconds:,.1f} s of {self.time_limit:,.0f}: {self.network_seconds:,.1f} in "
-            f"networks, {self.reading_seconds:,.1f} reading {self.files} file{'s' * (self.files != 1)}."
+            f"networks, {self.reading_seconds:,.1f} reading {self.files} file(s)."
         )
         if self.seconds > self.time_limit:
             lines.append("WARNING: the limit was too short even to start up, read and write.")

@@ -26,7 +26,7 @@ class Model(nn.Module):
     arguments: dict[str, Any]
     # Arguments that change what the weights mean, so that a run started from a file keeps them.
     inherited: tuple[str, ...] = ()
-    batch_scale: float = 1  # its best batch size for predicting, relative to the device's usual one
+    batch_scale: float = 1  # its best batch size, relative to the device's usual one
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ def create(name: str, inputs: Inputs, arguments: dict[str, Any]) -> Model:
 
 
 def import_code(path: PathLike) -> None:
-    """Run a user's module, so that it registers its models. Only the user ever names such a file."""
+    """Run a user's module, so that it registers its models. No model file can ask for this."""
     path = as_path(path)
     spec = importlib.util.spec_from_file_location(f"kit_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:

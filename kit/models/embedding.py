@@ -37,7 +37,7 @@ class FourierEmbedding(nn.Module):
 
 
 class PlainEmbedding(nn.Module):
-    """A small MLP on the features. With minutes to train, it learns sooner than the Fourier code."""
+    """A small MLP on the features. It starts to learn much sooner than the Fourier code."""
 
     def __init__(self, features: int, hidden: int, width: int) -> None:
         super().__init__()

@@ -35,8 +35,8 @@ class Head(nn.Module):
 class Classifier(Head):
     """Logits over bins of azimuth and of cos(zenith); even steps in both give equal areas.
 
-    It decodes to the mean of the bins' unit vectors, weighted by probability. That is short when the
-    probability is spread out, like a vector head's output, so the two kinds blend.
+    It decodes to the mean of the bins' unit vectors, weighted by probability. That is short when
+    the probability is spread out, like a vector head's output, so the two kinds blend.
     """
 
     azimuths: int

@@ -78,6 +78,7 @@ class IceMix(Network):
         interval = (squared.sign() * squared.abs().sqrt()).clamp(-4, 4)
         code = fourier(1024 * interval, self.pair.in_features)  # (events, pulses, pulses, size)
         for block in self.pulse_blocks[: self.relative_blocks]:
+            assert isinstance(block, Block)
             q, k, v = block.split_heads(x)
             q, code = q * q.shape[-1] ** -0.5, code.to(q.dtype)
             logits = q @ k.mT + ((q @ self.pair.weight).transpose(1, 2) @ code.mT).transpose(1, 2)

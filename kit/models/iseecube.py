@@ -79,8 +79,9 @@ class ISeeCube(Network):
             buckets = distance_buckets(x.shape[1], x.device)
             bias = F.embedding(buckets, self.bias).permute(2, 0, 1).contiguous()[None]
             bias = bias if mask is None else bias + mask
-        for number, (blocks, norm) in enumerate(zip(self.encoders, self.norms, strict=True), 1):
-            y, last = x, blocks[-1] if number == len(self.encoders) else None
+        for number, (encoder, norm) in enumerate(zip(self.encoders, self.norms, strict=True), 1):
+            y, blocks = x, list(encoder.children())
+            last = blocks[-1] if number == len(self.encoders) else None
             for block in blocks:
                 y = block(y, bias, first_only=block is last)
             x = norm(y) if len(self.encoders) == 1 else x[:, : y.shape[1]] + norm(y)

@@ -1,4 +1,4 @@
-"""Stand-ins for three stock operations that are slow on a CPU. Elsewhere they are the stock ones."""
+"""Stand-ins for three stock operations that are slow on a CPU. Elsewhere they change nothing."""
 
 from collections.abc import Callable
 from typing import Any

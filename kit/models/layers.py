@@ -34,7 +34,7 @@ def fill_padding(x: Tensor, batch: PulseBatch, value: float) -> Tensor:
 
 
 def pool(x: Tensor, batch: PulseBatch, ways: Sequence[str]) -> Tensor:
-    """(events, pulses, width) -> (events, ways x width): "min", "max" or "mean" over real pulses."""
+    """(events, pulses, width) -> (events, ways x width): min, max or mean over real pulses."""
     reductions = {
         "min": lambda: fill_padding(x, batch, torch.inf).amin(1),
         "max": lambda: fill_padding(x, batch, -torch.inf).amax(1),

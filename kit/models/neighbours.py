@@ -37,7 +37,7 @@ def _in_torch(points: Tensor, lengths: Tensor, k: int) -> Tensor:
 
 @numba.njit(cache=True, nogil=True)
 def _in_numba(points: np.ndarray, lengths: np.ndarray, k: int) -> np.ndarray:
-    """k passes without a branch, which the compiler vectorises: far quicker than `topk` on a CPU."""
+    """k passes without a branch, which the compiler vectorises: far quicker than `topk`."""
     events, _, pulses = points.shape
     found = np.empty((k, events, pulses), np.int64)
     distances, keys = np.empty(pulses, np.float32), np.empty(pulses, np.int64)

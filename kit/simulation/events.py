@@ -46,7 +46,7 @@ def _simulate_block(event_id: np.ndarray, geometry: Geometry, rng: np.random.Gen
     rows, fired = [np.empty((0, 4))], np.full(len(geometry), -np.inf)
     rows += _simulate(
         kinds, detector, rule, fired, geometry.string, core, tuple(centre), noise_rate,
-        rng.integers(2**32), direction,
+        int(rng.integers(2**32)), direction,
     )  # fmt: skip
     if len(rows) <= len(kinds):
         raise KitError(
@@ -83,7 +83,7 @@ def _simulate(
     """Each event's pulses. Kind and label are drawn first, so the trigger cannot bias them."""
     np.random.seed(seed)
     sources, hits = np.empty((particles.MAX_SOURCES, 9)), np.empty((MAX_HITS, 3))
-    events, none = [], np.int64(0)
+    events, none = [], len(kinds[:0])  # with a literal 0, numba would compile the callees twice
     for event, kind in enumerate(kinds):
         origin = particles.random_direction(-1.0, 1.0)
         direction[event, 0], direction[event, 1], direction[event, 2] = origin

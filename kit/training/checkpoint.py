@@ -62,8 +62,8 @@ def load_checkpoint(folder: Path, identity: dict[str, Any], learner: Learner) ->
     ]
     if changes:
         raise KitError(
-            f"Cannot resume {folder}, as its settings differ: {'; '.join(changes)}. New settings make "
-            "a new run: give it another name, and --init if it should start from this one's model."
+            f"Cannot resume {folder}, as its settings differ: {'; '.join(changes)}. New "
+            "settings make a new run: give it another name (--init starts it from this model)."
         )
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in flat.items():

@@ -38,7 +38,8 @@ class Growth:
 def recipe_after(parent: Model, name: str) -> Recipe:
     """The named recipe, made to suit the parent's weights; "finetune" keeps its whole network."""
     if name == "finetune":
-        loss = parent.card.get("settings", {}).get("loss", FINE_TUNING.loss)
+        usual = "von-mises-fisher" if parent.card.get("own_scale") else FINE_TUNING.loss
+        loss = parent.card.get("settings", {}).get("loss", usual)
         recipe = Recipe(parent.architecture, parent.arguments, parent.inputs, FINE_TUNING)
         return recipe.changed(loss=loss)
     recipe = find_recipe(name)
@@ -51,7 +52,7 @@ def recipe_after(parent: Model, name: str) -> Recipe:
 
 
 def grow(parent: Model, **changes: Any) -> tuple[Model, Growth]:
-    """The parent with some arguments changed, such as `layers=5`, and all of its weights that fit."""
+    """The parent with some arguments changed, such as `layers=5`, and its weights that fit."""
     child = recipe_after(parent, "finetune").changed(**changes).build()
     return child.eval(), inherit(child, parent)
 
@@ -99,8 +100,8 @@ def inherit(child: Model, parent: Model) -> Growth:
     if isinstance(child, DynEdge) and isinstance(parent, DynEdge):
         # Messages are summed, so with more neighbours each must count for less.
         for layer in child.layers[: len(parent.layers)]:
-            for parameter in layer.second.parameters():
-                parameter *= parent.neighbours / child.neighbours
+            for parameter in layer.get_submodule("second").parameters():
+                parameter.mul_(parent.neighbours / child.neighbours)
     child.card = dict(parent.card)
     return growth
 

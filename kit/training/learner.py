@@ -65,8 +65,8 @@ class Learner:
             for (parameter, mask), old in zip(partly, before, strict=True):
                 parameter.copy_(parameter.where(mask, old))  # undo weight decay on the old entries
             decay = min(self.settings.ema, number / (number + 9))  # forget the random start quickly
-            averaged, current = list(self.average.parameters()), list(self.model.parameters())
-            torch._foreach_lerp_(averaged, current, 1 - decay)
+            averaged = tuple(self.average.parameters())
+            torch._foreach_lerp_(averaged, tuple(self.model.parameters()), 1 - decay)
             for kept, buffer in zip(self.average.buffers(), self.model.buffers(), strict=True):
                 kept.copy_(buffer)
         return loss

@@ -65,7 +65,8 @@ def make_loss(name: str, model: Model) -> Callable[[Model, PulseBatch], Tensor]:
 
     def loss(model: Model, batch: PulseBatch) -> Tensor:
         assert batch.direction is not None
-        if isinstance(model, Network) and isinstance(head := model.head, Classifier):
+        if isinstance(model, Network) and isinstance(model.head, Classifier):
+            head: Classifier = model.head
             logits = head(model.summarise(batch))
             vectors = head.decode(logits)
         else:

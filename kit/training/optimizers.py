@@ -56,13 +56,15 @@ def make_optimizers(
     model: nn.Module, kind: str, weight_decay: float
 ) -> list[torch.optim.Optimizer]:
     """The loop sets their learning rate. Biases, norms and other vectors do not decay."""
-    hidden, matrices, vectors = [], [], []
+    hidden, matrices, vectors = (list[nn.Parameter]() for _ in range(3))
     for name, parameter in model.named_parameters():
         is_hidden = parameter.ndim == 2 and min(parameter.shape) >= 16 and "weight" in name
         if kind == "muon" and is_hidden:
             hidden.append(parameter)
         else:
             (matrices if parameter.ndim > 1 else vectors).append(parameter)
-    groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors}]
-    adamw = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0, fused=True)
+    decaying: dict[str, Any] = {"params": matrices, "weight_decay": weight_decay}
+    adamw = torch.optim.AdamW(
+        [decaying, {"params": vectors}], betas=(0.9, 0.98), weight_decay=0, fused=True
+    )
     return [adamw, Muon(hidden, weight_decay)] if hidden else [adamw]

@@ -1,4 +1,4 @@
-"""Several processes that train one model. Alone, a process is rank 0 of 1 and all of this is free."""
+"""Several processes that train one model. Alone, a process is rank 0 of 1, at no cost."""
 
 import os
 from collections.abc import Iterator

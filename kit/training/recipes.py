@@ -88,7 +88,10 @@ RECIPES = {
         layers=5, neighbours=16, post_hidden=2048, head="sky-bins", head_widths=(512,),
         loss="cross-entropy", schedule="plateau",
     ),
-    "dynedge-small": _small("dynedge", layers=2, neighbours=4, width=48, first_hidden=48, hidden=48, post_hidden=96, activation="relu"),
+    "dynedge-small": _small(
+        "dynedge", layers=2, neighbours=4, width=48, first_hidden=48, hidden=48, post_hidden=96,
+        activation="relu",
+    ),
     "pointnet": Recipe(
         "graph", {"layers": 4, "width": 256, "head_widths": _DEEP_HEAD}, _published(256, 384), FULL
     ),

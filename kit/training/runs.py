@@ -91,5 +91,5 @@ def compare(runs: Iterable[Run | PathLike]) -> tuple[pd.DataFrame, pd.DataFrame]
         settings.append({k: v if isinstance(v, str) else json.dumps(v) for k, v in values.items()})
     differing = pd.DataFrame(settings, names).fillna("").loc[:, lambda table: table.nunique() > 1]
     curves = pd.concat([run.history for run in opened], keys=names, names=["run", None])
-    table = pd.DataFrame(results, names).join(differing, rsuffix=" (setting)")
+    table = pd.DataFrame(results, names).join(differing)
     return table.sort_values("score"), curves.reset_index("run").reset_index(drop=True)

@@ -1,0 +1,110 @@
+"""The work around the networks: reading, the line fit, the input pipeline, the simulator, blending."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import minimize
+
+import kit
+from benchmarks.timing import seconds, sized_like_real
+from kit.data.batch_file import read_batch
+from kit.data.batching import length_sorted_batches
+from kit.ensemble.lab import angular_metric
+from kit.ensemble.weights import eliminate
+from kit.simulation.folder import write_batch
+
+EVENTS = 200_000
+
+
+def line_fit() -> Iterator[dict[str, Any]]:
+    events = replace(sized_like_real(EVENTS), event_id=np.arange(EVENTS))
+    with tempfile.TemporaryDirectory() as folder:
+        write_batch(events, path := Path(folder) / "batch.parquet")
+        ours = seconds(lambda: kit.line_fit(read_batch(path, events.event_id, events.geometry)), 3)
+        theirs = seconds(lambda: pd.read_parquet(path), 3)
+    row = {"kit": EVENTS / ours, "baseline": EVENTS / theirs, "unit": "events/s"}
+    yield {"work": "read a file and line-fit it", **row, "note": "pandas only reads it"}
+
+
+def pipeline() -> Iterator[dict[str, Any]]:
+    events = sized_like_real(50_000)
+    for recipe in ("dynedge", "dynedge-small"):
+        inputs = kit.RECIPES[recipe].inputs
+
+        def batches(inputs: Any = inputs) -> None:
+            for rows in length_sorted_batches(np.minimum(events.counts, inputs.pulses), 32_768):
+                kit.make_batch(events, inputs, rows)
+
+        work = f"batches of {inputs.features} features, {inputs.pulses} pulses"
+        yield {"work": work, "kit": len(events) / seconds(batches), "unit": "events/s a core"}
+    started = time.process_time()
+    kit.simulate_events(40_000, seed=12)
+    yield {
+        "work": "simulator",
+        "kit": 40_000 / (time.process_time() - started),
+        "unit": "events/s a core",
+    }
+
+
+def _candidates(count: int, events: int) -> tuple[np.ndarray, np.ndarray]:
+    """Made-up members, in three families whose errors agree, on events of which half are hopeless."""
+    rng = np.random.default_rng(0)
+    truth, sureness = kit.unit(rng.normal(size=(events, 3))), rng.random((events, 1)) ** 2
+    seen = np.where(rng.random((events, 1)) < sureness + 0.2, truth, rng.permutation(truth))
+    families = 0.25 * rng.normal(size=(3, events, 3))
+    own = rng.uniform(0.1, 0.3, (count, 1, 1)) * rng.normal(size=(count, events, 3))
+    vectors = (sureness + 0.05) * (seen + families[np.arange(count) % 3] + own)
+    return vectors.astype(np.float32), truth
+
+
+def _plain_refit(vectors: np.ndarray, truth: np.ndarray, start: np.ndarray) -> Any:
+    def score(weights: np.ndarray) -> float:
+        blend = np.tensordot(weights.astype(np.float32), vectors, 1)
+        cosine = (blend * truth).sum(1) / np.linalg.norm(blend, axis=1)
+        return np.arccos(cosine.clip(-1, 1)).mean(dtype=float)
+
+    return minimize(score, start, method="Powell")
+
+
+def blending() -> Iterator[dict[str, Any]]:
+    """The plain way refits 683 times. It is run whole on a small case, and priced on the full one."""
+    vectors, truth = _candidates(12, 10_000)
+    started = time.perf_counter()
+    members, fit = list(range(12)), _plain_refit(vectors, truth, np.ones(12))
+    while len(members) > 6:
+        trials = [
+            _plain_refit(vectors[np.delete(members, i)], truth, np.delete(fit.x, i))
+            for i in range(len(members))
+        ]
+        fit = min(trials, key=lambda trial: trial.fun)
+        members.pop([trial is fit for trial in trials].index(True))
+    theirs, (ours, score) = time.perf_counter() - started, _eliminate(vectors, truth)
+    row = {"kit": 1 / ours, "baseline": 1 / theirs, "unit": "runs/s"}
+    yield {
+        "work": "12 candidates to 6, 10,000 events",
+        **row,
+        "note": f"score {score - fit.fun:+.5f}",
+    }
+
+    vectors, truth = _candidates(37, EVENTS)
+    ours, _ = _eliminate(vectors, truth)
+    start = _plain_refit(vectors[:7], truth, np.ones(7)).x[:6]
+    cheapest = seconds(lambda: _plain_refit(vectors[:6], truth, start), 1)
+    row = {"kit": 1 / ours, "baseline": 1 / (683 * cheapest), "unit": "runs/s"}
+    yield {
+        "work": "37 candidates to 6, 200,000 events",
+        **row,
+        "note": "baseline: 683 x its smallest refit",
+    }
+
+
+def _eliminate(vectors: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
+    started = time.perf_counter()
+    stages = eliminate(np.ascontiguousarray(vectors.transpose(0, 2, 1)), angular_metric(truth))
+    return time.perf_counter() - started, stages[-6].score

@@ -1,0 +1,115 @@
+"""Each published-size network against its baseline, from `Events` to vectors."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import kit
+from benchmarks import textbook
+from benchmarks.timing import rate, seconds, sized_like_real
+from kit.data.batching import length_sorted_batches
+from kit.data.events import Events
+from kit.data.inputs import Inputs
+from kit.data.stream import Plan
+from kit.hardware import autocast, choose_devices, choose_precision, token_budget
+from kit.models.base import Model
+from kit.models.kernels import linear
+from kit.training.learner import Learner
+from kit.training.losses import make_loss, vector_norm
+from kit.training.ranks import Ranks
+from kit.training.settings import Settings
+
+DEVICE = choose_devices()[0]
+PRECISIONS = ("float32", "auto")
+BASELINES: dict[str, tuple[int, Callable[[], nn.Module]]] = {
+    "dynedge": (256, textbook.EdgeByEdge),
+    "lstm": (384, textbook.PaddedLSTM),
+    "iseecube": (256, textbook.PaddedTransformer),
+}
+
+
+def kit_rate(model: Model, precision: str, training: bool) -> float:
+    if not training:
+        return rate(partial(kit.predict, model.eval(), precision=precision), 64)
+    loss = make_loss("vector-norm", model)
+
+    def planned(model: Any, plan: Plan) -> torch.Tensor:
+        return loss(model, kit.make_batch(plan.part, model.inputs, plan.rows, device=DEVICE))
+
+    learner = Learner(
+        model, planned, Settings(), Ranks(DEVICE), choose_precision(precision, DEVICE)
+    )
+
+    def step(events: Events) -> None:
+        lengths = np.minimum(events.counts, model.inputs.pulses)
+        batches = length_sorted_batches(lengths, token_budget(DEVICE, model.batch_scale))
+        learner.step([Plan(events, rows, 0, (0, 0)) for rows in batches], 0, 1e-5, False)
+
+    return rate(step, 64)
+
+
+def baseline_rate(
+    model: nn.Module, inputs: Inputs, training: bool, sizes: tuple[int, ...] = (4, 16, 64)
+) -> float:
+    """At its best batch size, with batches sorted by length, and one optimiser step for them all."""
+    model.to(DEVICE).train(training)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+
+    def work(size: int, events: Events) -> None:
+        order = np.argsort(events.counts)
+        for rows in np.split(order, range(size, len(order), size)):
+            batch = kit.make_batch(events, inputs, rows, device=DEVICE)
+            with torch.set_grad_enabled(training):
+                vectors = model(batch)
+            if training:
+                vector_norm(vectors, batch.direction).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    sizes = sizes if DEVICE.type == "cpu" else tuple(16 * size for size in sizes)
+    return max(rate(partial(work, size), size, share=0.5) for size in sizes)
+
+
+def multiply_rate(precision: str) -> float:
+    """FLOP/s of one large matrix product."""
+    dtype, size = choose_precision(precision, DEVICE), 2048 if DEVICE.type == "cpu" else 8192
+    x = torch.randn(size, size, device=DEVICE, dtype=dtype)
+    with torch.no_grad(), autocast(DEVICE, dtype):
+        return 2 * size**3 / seconds(lambda: linear(x, x, None), 10)
+
+
+def flops_per_event(model: Model) -> float:
+    """In matrix products, for one forward pass without padding. Counted on tensors without data."""
+    ghost, events, total = kit.build(model.card["recipe"]).to("meta"), sized_like_real(12), 0
+    for row in range(len(events)):
+        batch = kit.make_batch(events[row], model.inputs, device="meta")
+        with FlopCounterMode(display=False) as counter:
+            ghost(batch)
+        total += counter.get_total_flops() / batch.shortest
+    return (
+        total / len(events) * np.minimum(sized_like_real(5000).counts, model.inputs.pulses).mean()
+    )
+
+
+def run(name: str) -> Iterator[dict[str, Any]]:
+    cap, baseline = BASELINES[name]
+    model = kit.build(name, pulses=cap, max_pulses=cap)
+    model.card["recipe"] = name
+    flops, peaks = flops_per_event(model), [multiply_rate(precision) for precision in PRECISIONS]
+    for training in (False, True):
+        sizes = (4, 16) if name == "iseecube" else (4, 16, 64) if name == "dynedge" else (8, 32)
+        theirs = baseline_rate(
+            baseline(), replace(model.inputs, selection="uniform"), training, sizes
+        )
+        for precision, peak in zip(PRECISIONS, peaks, strict=True):
+            ours = kit_rate(model, precision, training)
+            share = ours * flops * (3 if training else 1) / peak
+            work = f"{name} {'training' if training else 'inference'}, {precision}"
+            note = f"{share:.0%} of {peak / 1e9:,.0f} GFLOP/s"
+            yield {"work": work, "kit": ours, "baseline": theirs, "unit": "events/s", "note": note}

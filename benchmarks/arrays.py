@@ -1,4 +1,4 @@
-"""The work around the networks: reading, the line fit, the input pipeline, the simulator, blending."""
+"""The work around the networks: reading, the line fit, batches, the simulator and blending."""
 
 import tempfile
 import time
@@ -53,7 +53,7 @@ def pipeline() -> Iterator[dict[str, Any]]:
 
 
 def _candidates(count: int, events: int) -> tuple[np.ndarray, np.ndarray]:
-    """Made-up members, in three families whose errors agree, on events of which half are hopeless."""
+    """Made-up members in three families whose errors agree. Half the events are hopeless."""
     rng = np.random.default_rng(0)
     truth, sureness = kit.unit(rng.normal(size=(events, 3))), rng.random((events, 1)) ** 2
     seen = np.where(rng.random((events, 1)) < sureness + 0.2, truth, rng.permutation(truth))
@@ -73,7 +73,7 @@ def _plain_refit(vectors: np.ndarray, truth: np.ndarray, start: np.ndarray) -> A
 
 
 def blending() -> Iterator[dict[str, Any]]:
-    """The plain way refits 683 times. It is run whole on a small case, and priced on the full one."""
+    """The plain way refits 683 times. It runs whole on a small case, and is priced on the large."""
     vectors, truth = _candidates(12, 10_000)
     started = time.perf_counter()
     members, fit = list(range(12)), _plain_refit(vectors, truth, np.ones(12))

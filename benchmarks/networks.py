@@ -57,7 +57,7 @@ def kit_rate(model: Model, precision: str, training: bool) -> float:
 def baseline_rate(
     model: nn.Module, inputs: Inputs, training: bool, sizes: tuple[int, ...] = (4, 16, 64)
 ) -> float:
-    """At its best batch size, with batches sorted by length, and one optimiser step for them all."""
+    """At its best batch size, sorted by length, and with one optimiser step for all batches."""
     model.to(DEVICE).train(training)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 

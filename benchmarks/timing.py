@@ -21,7 +21,7 @@ def _pool() -> tuple[Events, np.ndarray]:
     pool = kit.simulate_events(20_000, seed=11)
     real = Path(os.environ.get("KIT_REFERENCE_DATA", "-")) / "batch1-statistics" / "events.parquet"
     if real.exists():
-        return pool, np.sort(pd.read_parquet(real).filter(like="pulse").iloc[:, 0].to_numpy())
+        return pool, np.sort(pd.read_parquet(real).pulses.to_numpy())
     print("KIT_REFERENCE_DATA has no batch statistics: event sizes are the simulator's own.")
     return pool, np.sort(pool.counts)
 
@@ -31,7 +31,7 @@ def sized_like_real(count: int) -> Events:
     pool, sizes = _pool()
     wanted = sizes[((np.arange(count) + 0.5) / count * len(sizes)).astype(int)]
     order, rng = np.argsort(pool.counts), np.random.default_rng(0)
-    first, end = (np.searchsorted(pool.counts[order], wanted, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    first, end = (np.searchsorted(pool.counts[order], wanted, side) for side in ("left", "right"))
     places = np.minimum(first + rng.random(count) * (end - first), len(pool) - 1).astype(int)
     return pool[rng.permutation(order[places])]
 

@@ -1,6 +1,7 @@
 """The one exception that means "your input, not our bug"."""
 
 from collections.abc import Collection
+from numbers import Real
 
 
 class KitError(ValueError):
@@ -15,5 +16,5 @@ def require_one_of(what: str, value: object, choices: Collection[str]) -> None:
 def require_positive(**numbers: float | None) -> None:
     """None passes: it stands for a default."""
     for name, number in numbers.items():
-        if number is not None and not number > 0:
-            raise KitError(f"{name} must be above 0, not {number}.")
+        if number is not None and not (isinstance(number, Real) and float(number) > 0):
+            raise KitError(f"{name} must be a number above 0, not {number!r}.")

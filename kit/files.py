@@ -65,8 +65,8 @@ def output_folder(folder: PathLike, kind: str, data: Path | None = None) -> Path
 
 
 def _contents(folder: Path) -> list[str]:
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != OWNER_LIST)
-    return sorted(path.relative_to(folder).as_posix() for path in files)
+    paths = (path for path in folder.rglob("*") if path.name != OWNER_LIST)
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def temporary_name(path: Path) -> Path:
@@ -78,7 +78,11 @@ def writing(path: Path) -> Iterator[Path]:
     """Yield a temporary name, which replaces `path` only if the block finishes."""
     temporary = temporary_name(path)
     try:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # some writers replace the file by a private one
         yield temporary
+        if temporary.stat().st_mode != mode:
+            temporary.chmod(mode)
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(path)

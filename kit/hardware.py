@@ -53,6 +53,8 @@ def _keep_freed_memory() -> None:
 def choose_precision(precision: str, device: torch.device) -> torch.dtype:
     """Half precision only where the hardware has it: emulated bfloat16 is slower than float32."""
     require_one_of("precision", precision, PRECISIONS)
+    if precision == "float32" and device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # or else an LSTM would keep only 10 bits
     if precision != "auto":
         dtype: torch.dtype = getattr(torch, precision)
         return dtype

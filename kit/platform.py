@@ -40,20 +40,19 @@ def find_data() -> Path | None:
     """The competition's folder: named by KIT_DATA, attached on Kaggle, or in a usual place."""
     if os.environ.get("KIT_DATA"):
         return as_path(os.environ["KIT_DATA"])
+    # Some notebook's simulated output, attached as an input, must not pass for the competition.
     folders = [path.parent for path in attached("sensor_geometry.csv")]
-    folders.sort(key=lambda folder: folder.name != COMPETITION_SLUG)
+    folders = [f for f in folders if f.name == COMPETITION_SLUG] + [
+        folder for folder in folders if not (folder / "simulation.json").exists()
+    ]
     homes = [
         Path.cwd(),
         *([Path("/content"), DRIVE] if on_colab() else [_checkout() or Path.cwd()]),
     ]
-    folders += [home / name for home in homes for name in (COMPETITION_SLUG, "data")]
-    for folder in folders:
-        has_events = (
-            any(folder.glob("*_meta.parquet")) and (folder / "sensor_geometry.csv").exists()
-        )
-        if has_events and not (folder / "simulation.json").exists():
-            return folder
-    return None
+    folders += [
+        home / name for home in homes for name in (COMPETITION_SLUG, "data") if not on_kaggle()
+    ]
+    return next((folder for folder in folders if any(folder.glob("*_meta.parquet"))), None)
 
 
 def _checkout() -> Path | None:

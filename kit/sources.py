@@ -15,14 +15,17 @@ def open_data(
     folder: Data = None, simulated_events: int = TRAINING_EVENTS, submitting: bool = False
 ) -> DataFolder:
     """Open a data folder. Falling back on `simulated_events` simulated ones is always announced."""
+    refusing = submitting and on_kaggle()
     if isinstance(folder, DataFolder):
-        return folder
+        if not (refusing and folder.simulated and folder.path.is_relative_to(cache_folder())):
+            return folder
+        folder = None  # it is what an earlier call fell back on
     if folder is not None:
         return DataFolder(folder)
     if found := find_data():
         print(f"Using the data found in {found}.")
         return DataFolder(found)
-    if submitting and on_kaggle():
+    if refusing:
         raise KitError(
             f"No competition data is attached. Add {COMPETITION_SLUG} as an input of this "
             "notebook; the kit never submits simulated events on Kaggle."

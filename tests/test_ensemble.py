@@ -140,7 +140,9 @@ def test_evaluation_says_when_events_were_learnt_from(ensemble, data):
     assert not kit.evaluate(data, ensemble).notes and "SIMULATED" in str(
         kit.evaluate(data, "linefit")
     )
-    assert "lstm-small was trained on these events" in str(kit.evaluate(data, ensemble, "1-2"))
+    assert "lstm-small.safetensors was trained on these events" in str(
+        kit.evaluate(data, ensemble, "1-2")
+    )
     assert "The blend was trained" in str(kit.evaluate(data, ensemble, [3]))
 
 

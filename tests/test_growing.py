@@ -62,4 +62,4 @@ def test_a_start_that_does_not_fit_is_refused(members, data, tmp_path):
     with pytest.raises(kit.KitError, match="cannot start from"):
         kit.train("lstm", data, out=tmp_path / "m", init=members[0])
     with pytest.raises(kit.KitError, match="does not fit"):
-        kit.grow(kit.load(members[0]), width=4)
+        kit.grow(kit.load(members[0]), width=64)

@@ -144,6 +144,13 @@ def test_when_a_member_returns_nan_the_others_answer(data, tmp_path):
     np.testing.assert_allclose(vectors_in(tmp_path / "s.csv")[:, 1], 1)
 
 
+def test_a_damaged_file_is_found_before_any_work(copy, tmp_path, monkeypatch):
+    (copy / "test/batch_662.parquet").write_bytes(b"PAR1")
+    monkeypatch.setattr(DataFolder, "batch", None)
+    with pytest.raises(kit.KitError, match=r"batch_662.*damaged"):
+        kit.submit(copy, "linefit", tmp_path / "s.csv")
+
+
 def test_a_full_disk_leaves_the_earlier_file_whole(data, tmp_path, monkeypatch):
     def full(table, file, options):
         file.write(b"1,2")
@@ -180,9 +187,9 @@ def test_simulating_is_announced_and_never_replaces_named_data(tmp_path, monkeyp
         kit.open_data(tmp_path / "typo")
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     monkeypatch.setenv("KIT_INPUT", str(tmp_path))
-    assert kit.open_data(None, 20).simulated
-    with pytest.raises(kit.KitError, match="No competition data is attached"):
-        kit.submit(weights="linefit", out=tmp_path / "s.csv")
+    for data in (None, kit.open_data(None, 20)):
+        with pytest.raises(kit.KitError, match="No competition data is attached"):
+            kit.submit(data, "linefit", tmp_path / "s.csv")
 
 
 @pytest.mark.parametrize("mount", ["", "competitions"])

@@ -75,6 +75,7 @@ def kill_after(monkeypatch, steps):
 
     monkeypatch.setattr(Learner, "step", step)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHECKPOINT_PATIENCE", 0)
 
 
 @pytest.mark.parametrize("growing", [False, True])
@@ -167,12 +168,22 @@ def test_bad_settings_are_named(data, tmp_path):
         ({"layer": 5}, "Unknown setting 'layer'"),
         ({"learning_rate": "x"}, "must be float"),
         ({"steps": 0}, "above 0"),
+        ({"minutes": "5m"}, "above 0"),
+        ({"neighbours": 4.0}, "must be int"),
         ({"batches": "3-4"}, "held out"),
     ]:
         with pytest.raises(kit.KitError, match=cause):
             train(data, tmp_path / "m", **changes)
     with pytest.raises(kit.KitError, match="data folder"):
         train(data, data.path / "m")
+
+
+def test_a_new_run_loses_neither_the_earlier_model_nor_its_own_start(data, tmp_path):
+    earlier = train(data, tmp_path / "m", steps=2, batches=np.arange(1, 3)).path.read_bytes()
+    train(data, tmp_path / "m", steps=3)
+    assert (tmp_path / "m.run/previous.safetensors").read_bytes() == earlier
+    with pytest.raises(kit.KitError, match="its own start"):
+        train(data, tmp_path / "m", steps=2, init=tmp_path / "m")
 
 
 def test_comparing_runs_shows_only_the_settings_that_differ(data, tmp_path):

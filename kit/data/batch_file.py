@@ -7,7 +7,7 @@ import numpy as np
 
 from kit.data.events import Events, gather_ranges, positions
 from kit.data.geometry import Geometry
-from kit.data.tables import Types, parquet_chunks, read_parquet
+from kit.data.tables import Types, parquet_chunks, read_parquet, require_columns
 from kit.errors import KitError
 from kit.threads import in_threads
 
@@ -18,6 +18,11 @@ TYPES: Types = {
     "auxiliary": np.bool_,
 }
 EXACT_IN_FLOAT32 = 2**24
+
+
+def check_batch(path: Path) -> None:
+    """Find a damaged file or a missing column from the file's footer alone."""
+    require_columns(path, [*TYPES, "event_id"])
 
 
 def read_batch(path: Path, event_id: np.ndarray, geometry: Geometry) -> Events:

@@ -86,14 +86,14 @@ def split(data: DataFolder, seen: Iterable[Selection] = ()) -> Split:
     return Split(*(replace(whole, batches=batches) for batches in [rest, (held[0],), (held[1],)]))
 
 
-def select(data: DataFolder, batches: str | Iterable[int]) -> Selection:
+def select(data: DataFolder, batches: int | str | Iterable[int]) -> Selection:
     """Batches given as numbers, or as text such as "1-100,105"."""
-    wanted = parse_batches(batches) if isinstance(batches, str) else sorted(set(batches))
+    if isinstance(batches, Iterable) and not isinstance(batches, str):
+        batches = ",".join(map(str, batches))
+    wanted = parse_batches(str(batches))
     missing = sorted(set(wanted) - set(data.batch_ids("train")))
-    if missing or not wanted:
-        raise KitError(
-            f"{data.path} lacks train batch {format_batches(missing) or '(none named)'}."
-        )
+    if missing:
+        raise KitError(f"{data.path} lacks train batch {format_batches(missing)}.")
     return Selection(data.name, tuple(wanted))
 
 

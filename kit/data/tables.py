@@ -1,7 +1,7 @@
 """Read columns of numbers from parquet and CSV files, or say what is wrong with the file."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,6 +32,11 @@ def reading(path: Path) -> Iterator[None]:
 def parquet_rows(path: Path) -> int:
     with reading(path):
         return int(pq.read_metadata(path).num_rows)
+
+
+def require_columns(path: Path, names: Iterable[str]) -> None:
+    with reading(path):
+        _require(path, pq.read_schema(path).names, names)
 
 
 def parquet_chunks(path: Path, types: Types) -> Iterator[Columns]:
@@ -67,8 +72,8 @@ def read_csv(path: Path, types: Types, skip_empty_rows: bool = True) -> Columns:
     return {name: _numbers(path, name, table[name].combine_chunks(), types[name]) for name in types}
 
 
-def _require(path: Path, present: Sequence[str], types: Types) -> None:
-    for name in types:
+def _require(path: Path, present: Sequence[str], names: Iterable[str]) -> None:
+    for name in names:
         if present.count(name) != 1:
             found = ", ".join(present[:12])
             raise KitError(f"{path} needs one column named {name}; its columns are: {found[:200]}.")

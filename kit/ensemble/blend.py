@@ -61,7 +61,8 @@ def blend(
     require_one_of("method", method, METHODS)
     require_positive(keep=keep, seconds_per_million=seconds_per_million)
     files = list(files)
-    models = load_candidates(files, options.get("caps") or [MAX_CAP], options.get("draws", DRAWS))
+    caps = [MAX_CAP] if options.get("caps") is None else options["caps"]
+    models = load_candidates(files, caps, options.get("draws", DRAWS))
     folder = open_data(data) if data is not None or find_data() else None
     out = output_folder(out, "blend", folder.path if folder else None)
     if _needs_real_labels(models) and not _has_real_labels(folder):

@@ -15,8 +15,8 @@ class Vote:
     threshold: float
 
     def __call__(self, vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        agrees: np.ndarray = angular_error(vectors, vectors[:1]) <= self.threshold
-        agrees[0] = True
+        apart = angular_error(vectors, vectors[:1])
+        agrees = apart <= max(self.threshold, 1e-6)  # the first agrees with itself
         some = blended(np.maximum(weights, 1e-3), vectors * agrees[..., None])
         return np.where(agrees.all(axis=0)[:, None], blended(weights, vectors), some)
 

@@ -32,13 +32,13 @@ def load_candidates(
     paths = [path for file in files for path in _model_files(as_path(file))]
     if not paths:
         raise KitError("There are no model files to blend.")
-    wanted, candidates = list(caps or []), []
+    wanted, candidates = [int(cap) for cap in (() if caps is None else caps)], []
     require_positive(draws=draws, caps=min(wanted, default=None))
     for path in dict.fromkeys(paths):
         model = load(path)
         largest = model.inputs.max_pulses
         own = {min(cap, largest) for cap in wanted or (model.inputs.pulses, largest)}
-        candidates += [Member(path, model, cap, draws) for cap in sorted(own)]
+        candidates += [Member(path, model, cap, int(draws)) for cap in sorted(own)]
     return candidates
 
 

@@ -72,7 +72,7 @@ class Ensemble:
 
     def has_seen(self, events: Selection) -> list[str]:
         """A warning for each member, and for the blend, that has learnt from these events."""
-        learners = {member.path.stem: member.model.trained_on for member in self.members}
+        learners = {str(member.path): member.model.trained_on for member in self.members}
         if self.fitted_on:
             learners["The blend"] = [self.fitted_on]
         return [

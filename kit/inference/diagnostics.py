@@ -32,7 +32,7 @@ def overlap_ratio(predicted: np.ndarray, true: np.ndarray, angle: str) -> float:
 
 def with_time_noise(events: Events, nanoseconds: float, seed: int = 0) -> Events:
     """Every pulse's time moved at random, as the hosts did to test the winners' robustness."""
-    noise = np.random.default_rng(seed).standard_normal(len(events.time), np.float32)
+    noise = np.random.default_rng(abs(seed)).standard_normal(len(events.time), np.float32)
     time = events.time + np.float32(nanoseconds) * noise
     # One key sorts by event and then by time; it is nearly in order, which a stable sort exploits.
     span = float(time.max(initial=0) - time.min(initial=0)) + 1

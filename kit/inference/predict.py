@@ -116,15 +116,18 @@ class Runner:
     def _forward(
         self, model: Model, device: torch.device, events: Events, rows: np.ndarray, draw: int
     ) -> np.ndarray:
+        batch = make_batch(events, self.inputs, rows, self.pulses, self.seed, draw, device)
+        size = batch.features[..., 0].numel()
         try:
-            batch = make_batch(events, self.inputs, rows, self.pulses, self.seed, draw, device)
-            output = model(batch)
-            if output.shape != (len(rows), 3):
-                raise KitError(f"A model must return (events, 3), not {tuple(output.shape)}.")
-            return output.float().cpu().numpy()
+            if size <= self.tokens or len(rows) == 1:
+                output = model(batch)
+                if output.shape != (len(rows), 3):
+                    raise KitError(f"A model must return (events, 3), not {tuple(output.shape)}.")
+                return output.float().cpu().numpy()
         except torch.OutOfMemoryError:
             if len(rows) == 1:
                 raise
+            self.tokens = size * 2 // 3  # so that later batches need not fail first
         halves = np.array_split(rows, 2)  # out here, the failed attempt's tensors are free again
         return np.concatenate([self._forward(model, device, events, half, draw) for half in halves])
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kit.data.batch_file import check_batch
 from kit.data.events import positions
 from kit.ensemble.file import Weights, load_ensemble
 from kit.errors import require_positive
@@ -94,6 +95,8 @@ def submit(
         out or ("submission.csv" if on_kaggle() else "submission/submission.csv"), data.path
     )
     sizes = {batch: len(data.meta("test", batch)) for batch in data.batch_ids("test")}
+    for batch in sizes:
+        check_batch(data.file("test", batch))  # now, not after hours of work on the others
     ids = data.submission_ids()
     team = Team(load_ensemble(weights), precision=precision, device=device, seed=seed)
 

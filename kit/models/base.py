@@ -26,6 +26,8 @@ class Model(nn.Module):
     arguments: dict[str, Any]
     # Arguments that change what the weights mean, so that a run started from a file keeps them.
     inherited: tuple[str, ...] = ()
+    # Sizes of tensors that are laid out in blocks, which growing would put in the wrong places.
+    rigid: tuple[str, ...] = ("width",)
     batch_scale: float = 1  # its best batch size, relative to the device's usual one
 
     def __init__(self, inputs: Inputs) -> None:

@@ -23,12 +23,16 @@ def write_tensors(
     path: Path, kind: str, header: dict[str, Any], tensors: dict[str, Tensor]
 ) -> None:
     text = json.dumps({"format": FORMAT, "kind": kind, **header})
-    # A copy each, because safetensors refuses tensors that share memory, as an LSTM's do on a GPU.
-    copies = {
-        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
-    }
+    plain, seen = {}, set()
+    for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
+        memory = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.detach().to("cpu", copy=memory in seen).contiguous()
+        seen.add(memory)
     with writing(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(copies, {"kit": text}))
+        try:
+            safetensors.torch.save_file(plain, temporary, {"kit": text})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

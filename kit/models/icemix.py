@@ -21,6 +21,7 @@ LIGHT_SPEEDS = {"published": 18.0, "centred": 1.2}
 @register("icemix")
 class IceMix(Network):
     inherited = ("relative_blocks",)
+    rigid = ("width", "head_size", "fourier")
 
     def __init__(
         self,

@@ -30,6 +30,7 @@ class ISeeCube(Network):
     """`depths` lists the encoders. With several, each is added to its input."""
 
     inherited = ("norm", "attend_to_padding")
+    rigid = ("width", "heads", "fourier", "embedding_hidden")
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """A run's place in its schedule, and the one file from which it resumes."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +34,10 @@ class Progress:
     @property
     def scores(self) -> list[float]:
         return [row["score"] for row in self.history]
+
+    @property
+    def loss(self) -> float:
+        return self.losses[0] / self.losses[1] if self.losses[1] else math.nan
 
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(self.history, columns=COLUMNS)

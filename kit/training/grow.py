@@ -62,7 +62,7 @@ def inherit(child: Model, parent: Model) -> Growth:
     """Copy the parent's weights into the child.
 
     A tensor that has grown takes the old one in its leading corner. There the old units get zero
-    weight from the new ones, so that adding a layer or widening changes no prediction.
+    weight from the new ones, so that a deeper DynEdge or a wider MLP predicts as before.
     """
     if child.inputs.features != parent.inputs.features:
         raise KitError(f"The starting model reads {parent.inputs.features} features; keep them.")
@@ -72,6 +72,11 @@ def inherit(child: Model, parent: Model) -> Growth:
         for name, before in parent.arguments.items()
         if _plain(child.arguments.get(name, before)) != _plain(before)
     ]
+    if rigid := [change for change in growth.changed if change.split()[0] in parent.rigid]:
+        raise KitError(
+            f"The starting model does not fit a network with {', '.join(rigid)}. "
+            "The recipe finetune keeps its sizes."
+        )
     swapped = child.arguments.get("head") != parent.arguments.get("head")
     learned = dict(child.named_parameters())
     for name, tensor in child.state_dict().items():

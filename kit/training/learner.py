@@ -34,7 +34,9 @@ class Learner:
         self.average = copy.deepcopy(model).to(ranks.device).eval().requires_grad_(False)
         self.loss, self.settings, self.ranks, self.dtype = loss, settings, ranks, dtype
         self.optimizers = make_optimizers(model, settings.optimizer, settings.weight_decay)
-        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=dtype == torch.float16)
+        # Under any autocast, cuDNN runs an LSTM in float16, where unscaled gradients vanish.
+        half = dtype != torch.float32 if ranks.device.type == "cuda" else dtype == torch.float16
+        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=half)
         self.fresh = {name: mask.to(ranks.device) for name, mask in (fresh or {}).items()}
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.pieces = 1  # how many parts each batch is cut into; doubles when memory runs out

@@ -18,6 +18,8 @@ from kit.training.learner import Learner
 from kit.training.schedules import rate_factor
 
 CHECKPOINT_SECONDS = 60
+CHECKPOINT_PATIENCE = 10
+OVERFLOWS = 20  # in a row, that a run with loss scaling may skip
 CHECK_STEPS = 25  # reading the loss makes the host wait for a GPU, so it is read only this often
 
 
@@ -29,13 +31,15 @@ class Loop:
     progress: Progress
     checkpoint: Callable[[], None]
     quiet: bool = False
+    _overflows: int = 0
 
     def run(self, deadline: float = math.inf) -> None:
         """Train until the schedule ends, or until the `time.monotonic()` deadline."""
         learner, progress, ranks = self.learner, self.progress, self.learner.ranks
         plans = self.stream.plans(progress.position)
         pending: list[torch.Tensor] = []
-        began = saved = time.monotonic()
+        began = time.monotonic()
+        due = began + CHECKPOINT_SECONDS
         earlier, validating, stop = progress.seconds, 0.0, False
         hidden = self.quiet or not ranks.leads
         layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
@@ -52,17 +56,22 @@ class Loop:
                 # Leave time for another step like this one, and for the closing validation.
                 stop = bool(ranks.follow(2 * now - started + validating >= deadline))
                 validate = self._marks() > marks
-                save = validate or stop or now - saved > CHECKPOINT_SECONDS
+                save = validate or stop or now >= due
                 if save or progress.step % CHECK_STEPS == 0:
                     bar.set_postfix(loss=f"{self._collect(pending):.4f}", refresh=False)
                 if validate:
                     self._validate(rate)
                     validating = time.monotonic() - now
                 if save:
-                    saved = now
-                    if ranks.leads:
-                        self.checkpoint()
+                    due = began + ranks.follow(self._save() - began)
                 bar.update(progress.share - bar.n)
+
+    def _save(self) -> float:
+        """Write a checkpoint; the next is due in a minute, or later if writing is slow."""
+        started = time.monotonic()
+        if self.learner.ranks.leads:
+            self.checkpoint()
+        return started + CHECKPOINT_SECONDS + CHECKPOINT_PATIENCE * (time.monotonic() - started)
 
     def _marks(self) -> int:
         """How many of the evenly spaced validations are due by now."""
@@ -92,16 +101,19 @@ class Loop:
 
     def _collect(self, pending: list[torch.Tensor]) -> float:
         """Read the waiting losses, and stop before anything that is not finite can be saved."""
-        losses = torch.stack(pending).tolist()
+        worst = 0
+        for loss in torch.stack(pending).tolist():
+            self._overflows = 0 if math.isfinite(loss) else self._overflows + 1
+            worst = max(worst, self._overflows)
+            if not self._overflows:
+                self.progress.losses = self.progress.losses[0] + loss, self.progress.losses[1] + 1
         pending.clear()
-        if not (math.isfinite(sum(losses)) and self.learner.is_finite()):
+        if worst > OVERFLOWS * self.learner.scaler.is_enabled() or not self.learner.is_finite():
             raise KitError(
                 f"Training stopped by step {self.progress.step}: the loss or the weights are no "
                 "longer finite. The last good checkpoint stays; try a lower learning_rate."
             )
-        for loss in losses:
-            self.progress.losses = self.progress.losses[0] + loss, self.progress.losses[1] + 1
-        return sum(losses) / len(losses)
+        return self.progress.loss
 
     def _validate(self, rate: float) -> None:
         progress, average, ranks = self.progress, self.learner.average, self.learner.ranks
@@ -110,7 +122,7 @@ class Loop:
             progress.best = {
                 name: t.to("cpu", copy=True) for name, t in average.state_dict().items()
             }
-        loss, progress.losses = progress.losses[0] / progress.losses[1], (0.0, 0)
+        loss, progress.losses = progress.loss, (0.0, 0)
         row = {"step": progress.step, "events": progress.events, "minutes": progress.seconds / 60}
         progress.history.append({**row, "learning_rate": rate, "loss": loss, "score": score})
         if ranks.leads and not self.quiet:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kit.errors import KitError
 from kit.hardware import Device, choose_devices
 
 
@@ -47,12 +47,16 @@ class Ranks:
 @contextmanager
 def joined(device: Device) -> Iterator[Ranks]:
     """Join the other ranks, if torchrun started this process."""
-    devices = choose_devices(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
-        yield Ranks(devices[0])
+        yield Ranks(choose_devices(device)[0])
         return
-    own = devices[int(os.environ["LOCAL_RANK"]) % len(devices)]
-    backend: Any = "gloo"
+    backend, local = "gloo", int(os.environ["LOCAL_RANK"])
+    if str(device) not in ("auto", "cuda", "cpu"):
+        raise KitError("Each process takes its own GPU; choose them with CUDA_VISIBLE_DEVICES.")
+    gpus = 0 if str(device) == "cpu" else torch.cuda.device_count()
+    if 0 < gpus <= local:
+        raise KitError(f"There are more processes than GPUs, of which this machine has {gpus}.")
+    (own,) = choose_devices(f"cuda:{local}" if gpus or str(device) == "cuda" else "cpu")
     if own.type == "cuda":
         torch.cuda.set_device(own)
         backend = "cpu:gloo,cuda:nccl"  # the clock travels by CPU, so no step waits for the GPU

@@ -4,6 +4,7 @@ import inspect
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from kit.data.inputs import Inputs
@@ -21,6 +22,7 @@ class Recipe:
 
     def changed(self, **changes: Any) -> "Recipe":
         """Each change goes to the inputs, the settings or the network, by its name."""
+        changes = {k: v.item() if isinstance(v, np.generic) else v for k, v in changes.items()}
         inputs = _take(changes, self.inputs)
         if "pulses" in inputs:
             inputs.setdefault("max_pulses", max(inputs["pulses"], self.inputs.max_pulses))
@@ -36,6 +38,9 @@ class Recipe:
         if unknown and not any(p.kind == p.VAR_KEYWORD for p in known.values()):
             names = [*list(known)[1:], *(f.name for f in (*fields(Inputs), *fields(Settings)))]
             raise KitError(f"Unknown setting {unknown[0]!r}; choose from: {', '.join(names)}.")
+        for name in self.arguments.keys() & known.keys():
+            if known[name].annotation in (int, bool, str):
+                _require_type(name, self.arguments[name], known[name].annotation)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.settings.seed)
             return create(self.architecture, self.inputs, self.arguments)
@@ -43,16 +48,15 @@ class Recipe:
 
 def _take(changes: dict[str, Any], record: Inputs | Settings) -> dict[str, Any]:
     """Remove and return the changes that are fields of `record`."""
-    taken = {}
-    for item in fields(record):
-        if item.name in changes:
-            value = taken[item.name] = changes.pop(item.name)
-            kind: Any = item.type
-            if not (isinstance(value, kind) or (type(value) is int and isinstance(0.0, kind))):
-                raise KitError(
-                    f"{item.name} must be {getattr(kind, '__name__', kind)}, not {value!r}."
-                )
-    return taken
+    own = [item for item in fields(record) if item.name in changes]
+    for item in own:
+        _require_type(item.name, changes[item.name], item.type)
+    return {item.name: changes.pop(item.name) for item in own}
+
+
+def _require_type(name: str, value: Any, kind: Any) -> None:
+    if not (isinstance(value, kind) or (type(value) is int and isinstance(0.0, kind))):
+        raise KitError(f"{name} must be {getattr(kind, '__name__', kind)}, not {value!r}.")
 
 
 # Small recipes: centred features and Muon, which learn the most in a few minutes on a CPU.

@@ -1,6 +1,7 @@
 """Training runs on disk: find one to resume, read its result, compare several."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import pandas as pd
 
 from kit.data.folder import COMPETITION
 from kit.errors import KitError
-from kit.files import PathLike, as_path
+from kit.files import PathLike, as_path, writing
 from kit.models.files import load, read_tensors
 from kit.platform import attached
 from kit.training.checkpoint import BEST, CHECKPOINT, COLUMNS, HISTORY
+
+PREVIOUS = "previous.safetensors"
 
 
 def run_folder(out: Path) -> Path:
@@ -22,7 +25,7 @@ def run_folder(out: Path) -> Path:
 def find_checkpoint(out: Path, resume: PathLike | bool | None) -> Path | None:
     """The folder to resume from, if any. Refuses to train over work that would be lost."""
     own, found = run_folder(out), None
-    ours = (CHECKPOINT, BEST, HISTORY)
+    ours = (CHECKPOINT, BEST, HISTORY, PREVIOUS)
     if own.is_file() or any(p.name not in ours and p.name[0] != "." for p in own.glob("*")):
         raise KitError(f"{own} was not written by `kit train`; choose another --out.")
     if resume is True:
@@ -41,6 +44,14 @@ def find_checkpoint(out: Path, resume: PathLike | bool | None) -> Path | None:
                 "another --out, or delete that folder to start afresh."
             )
     return found
+
+
+def keep_previous(out: Path) -> Path:
+    """Copy the model that a new run is about to replace into the run's folder."""
+    run_folder(out).mkdir(exist_ok=True)
+    with writing(run_folder(out) / PREVIOUS) as temporary:
+        shutil.copyfile(out, temporary)
+    return run_folder(out) / PREVIOUS
 
 
 class Run:

@@ -1,6 +1,7 @@
 """Train a recipe on a data folder: from the user's choices to a job, here or on several ranks."""
 
 import math
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 from kit.data.folder import DataFolder
 from kit.data.splits import Split, format_batches, select, split
 from kit.errors import KitError, require_positive
-from kit.files import PathLike, output_file
+from kit.files import PathLike, as_path, output_file
 from kit.hardware import Device
 from kit.models.base import Model
 from kit.models.files import load
@@ -20,7 +21,7 @@ from kit.training.launch import launch
 from kit.training.losses import make_loss
 from kit.training.ranks import joined
 from kit.training.recipes import find_recipe
-from kit.training.runs import Run, find_checkpoint
+from kit.training.runs import Run, find_checkpoint, keep_previous, run_folder
 
 
 def train(
@@ -56,6 +57,11 @@ def train(
     make_loss(plan.settings.loss, model)  # refuse a bad one before any data is simulated
     data = open_data(data)
     out = output_file(out, data.path)
+    if init and (
+        out.resolve() == (start := as_path(init).resolve())
+        or run_folder(out.resolve()) in start.parents
+    ):
+        raise KitError(f"This run would overwrite its own start, {init}; choose another --out.")
     checkpoint, held = find_checkpoint(out, resume), _split(data, model, batches)
     if processes > 1:
         options = {"minutes": minutes, "steps": steps, "init": init, "resume": checkpoint}
@@ -77,7 +83,11 @@ def train(
             say(f"Resuming at step {job.progress.step:,}: {job.progress.share:.0%} is done.")
         elif parent:
             say(str(growth))
+        if ranks.leads and out.exists() and not checkpoint:
+            say(f"{out.name} will be replaced; a copy stays in {keep_previous(out)}")
         job.run(started + 60 * minutes if steps and minutes else math.inf, quiet)
+    if not (ranks.leads or out.exists()):
+        sys.exit()  # only the first rank's machine has the file
     run = Run(out)
     say(str(run))
     return run

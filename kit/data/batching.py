@@ -2,6 +2,8 @@
 
 import numpy as np
 
+MOST_PADDING = 0.1  # of the budget; beyond it, starting another batch costs less
+
 
 def length_sorted_batches(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:
     """Positions for each batch, shortest items first.
@@ -15,7 +17,8 @@ def length_sorted_batches(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:
     while start < len(order):
         candidates = ordered[start : start + tokens // ordered[start]]
         padded = candidates * np.arange(1, len(candidates) + 1)
-        size = max(int(np.searchsorted(padded, tokens, side="right")), 1)
+        fits = (padded <= tokens) & (padded - candidates.cumsum() <= tokens * MOST_PADDING)
+        size = max(int(fits.sum()), 1)
         batches.append(order[start : start + size])
         start += size
     return batches

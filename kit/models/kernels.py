@@ -1,4 +1,4 @@
-"""Stand-ins for three stock operations that are slow on a CPU. Elsewhere they change nothing."""
+"""Stand-ins for a few stock operations that are slow on a CPU. Elsewhere they change nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +57,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "no
     else:
         y = activate(F.linear(rows, weight, bias))
     return y.view(*x.shape[:-1], len(weight))
+
+
+def add_up(stack: Tensor) -> Tensor:
+    """The sum over the first axis, which it may overwrite. `sum` takes a CPU twice as long."""
+    if not stack.is_cpu or stack.requires_grad:
+        return stack.sum(0, dtype=stack.dtype)
+    while (half := len(stack) // 2) > 0:
+        stack[:half].add_(stack[-half:])
+        stack = stack[:-half]
+    return stack[0]
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:

@@ -29,17 +29,21 @@ def mlp(widths: Sequence[int], activation: str) -> nn.Sequential:
     return nn.Sequential(*(Linear(width, out, activation) for width, out in pairwise(widths)))
 
 
-def fill_padding(x: Tensor, batch: PulseBatch, value: float) -> Tensor:
-    return x.masked_fill(~batch.mask[..., None], value) if batch.padded else x
+def push_padding(x: Tensor, batch: PulseBatch, by: float) -> Tensor:
+    """Add `by`, an infinity, to the padding's rows: several times quicker than `masked_fill`."""
+    return x + torch.where(batch.mask, 0, by).to(x.dtype)[..., None] if batch.padded else x
 
 
 def pool(x: Tensor, batch: PulseBatch, ways: Sequence[str]) -> Tensor:
     """(events, pulses, width) -> (events, ways x width): min, max or mean over real pulses."""
+
+    def mean() -> Tensor:
+        real = x * batch.mask.to(x.dtype)[..., None] if batch.padded else x
+        return real.sum(1, dtype=torch.float32) / batch.lengths[:, None]
+
     reductions = {
-        "min": lambda: fill_padding(x, batch, torch.inf).amin(1),
-        "max": lambda: fill_padding(x, batch, -torch.inf).amax(1),
-        "mean": lambda: (
-            fill_padding(x, batch, 0).sum(1, dtype=torch.float32) / batch.lengths[:, None]
-        ),
+        "min": lambda: push_padding(x, batch, torch.inf).amin(1),
+        "max": lambda: push_padding(x, batch, -torch.inf).amax(1),
+        "mean": mean,
     }
     return torch.cat([reductions[way]().float() for way in ways], dim=1)

@@ -10,7 +10,7 @@ from kit.data.pulses import PulseBatch
 from kit.errors import require_positive
 from kit.models.base import register
 from kit.models.heads import Network, make_head
-from kit.models.layers import Linear, fill_padding, pool
+from kit.models.layers import Linear, push_padding, pool
 
 
 def reverse(x: Tensor, batch: PulseBatch) -> Tensor:
@@ -71,7 +71,7 @@ class LSTM(Network):
     def attention_weights(self, states: Tensor, batch: PulseBatch) -> Tensor:
         """(events, pulses): each pulse's share of the summary."""
         assert self.attention is not None, "this LSTM was built without attention"
-        return fill_padding(self.attention(states).float(), batch, -torch.inf)[..., 0].softmax(1)
+        return push_padding(self.attention(states).float(), batch, -torch.inf)[..., 0].softmax(1)
 
     def summarise(self, batch: PulseBatch) -> Tensor:
         states = self.states(batch)

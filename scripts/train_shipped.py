@@ -12,10 +12,11 @@ import kit
 COMMON = {"pulses": 80, "max_pulses": 160, "head_widths": [256, 128], "step_events": 256}
 SETTINGS = {"learning_rate": 0.006, "weight_decay": 0.03, "validation_events": 10_000}
 GRAPH = {"layers": 3, "neighbours": 5, "first_hidden": 64, "hidden": 64, "post_hidden": 128}
+ATTENTION = {"width": 64, "heads": 2, "hidden": 128, "embedding_hidden": 64}
 MEMBERS: dict[str, tuple[str, dict[str, Any]]] = {
     "dynedge": ("dynedge-small", {"steps": 8_000, "width": 64, **GRAPH}),
     "lstm": ("lstm-small", {"steps": 7_000, "width": 64, "embedding": 64}),
-    "transformer": ("iseecube-small", {"steps": 5_000}),
+    "transformer": ("iseecube-small", {"steps": 5_000, "depths": [4], "norm": "pre", **ATTENTION}),
 }
 
 

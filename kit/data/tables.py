@@ -62,7 +62,10 @@ def read_csv(path: Path, types: Types, skip_empty_rows: bool = True) -> Columns:
     with reading(path):
         with path.open(encoding="utf-8-sig") as file:
             header = file.readline()
-        parsing = pa.csv.ParseOptions(delimiter=max(",;\t", key=header.count))
+        parsing = pa.csv.ParseOptions(
+            delimiter=max(",;\t", key=header.count),
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        )
         table = pa.csv.read_csv(path, parse_options=parsing)
     names = [name.strip().lower() for name in table.column_names]
     _require(path, names, types)

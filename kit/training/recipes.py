@@ -107,8 +107,8 @@ RECIPES = {
     "iseecube-two-encoders": _TWO_ENCODERS,
     "iseecube-classifier": _TWO_ENCODERS.changed(head="angle-bins", loss="cross-entropy"),
     "iseecube-small": _small(
-        "iseecube", depths=(4,), width=64, heads=2, hidden=128, fourier=0, embedding_hidden=64,
-        positions=0, relative_bias=False, norm="pre", head_widths=(128,),
+        "iseecube", depths=(3,), width=48, heads=2, hidden=96, fourier=0, embedding_hidden=64,
+        positions=0, relative_bias=False, norm="post", head_widths=(128,),
     ),
     "icemix": _ICEMIX,
     "icemix-base": _ICEMIX.changed(width=768, fourier=192),

@@ -32,7 +32,7 @@ def detector(geometry: Geometry) -> None:
         side.scatter(x, z, s=1)
     above.set(title="From above", xlabel="x (m)", ylabel="y (m)", aspect="equal")
     side.set(title="From the side", xlabel="x (m)", ylabel="z (m)", aspect="equal")
-    above.legend(loc="lower right")
+    above.legend(loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=2, frameon=False)
 
 
 def event(one: Events, arrows: Mapping[str, np.ndarray] | None = None) -> None:
@@ -52,13 +52,15 @@ def event(one: Events, arrows: Mapping[str, np.ndarray] | None = None) -> None:
     for (label, vector), colour in zip(named.items(), ["k", "m", "c", "y"], strict=False):
         way = -unit(np.ravel(vector))
         space.quiver(
-            *centre - 450 * way, *900 * way, color=colour, arrow_length_ratio=0.09, label=label
+            *centre - 450 * way, *900 * way, color=colour, arrow_length_ratio=0.14, label=label
         )
     space.set(xlabel="x (m)", ylabel="y (m)", zlabel="z (m)", xlim=(-600, 600), ylim=(-600, 600))
     space.set(zlim=(-550, 550), title=f"Event {one.event_id[0]}: red is early, blue late")
     space.set_box_aspect((1, 1, 1), zoom=0.9)
+    space.set(xticks=(-400, 0, 400), yticks=(-400, 0, 400), zticks=(-400, 0, 400))
     space.grid(False)
     if named:
+        space.view_init(15, np.degrees(np.arctan2(way[1], way[0])) - 70)  # side on
         space.legend(loc="upper left")
     _depth_against_time(figure.add_subplot(1, 2, 2), pulses)
 
@@ -139,13 +141,15 @@ def curves(runs: Iterable[Any], line_fit: float | None = None) -> None:
     from kit.training.runs import compare
 
     loss, score = _panels(2, 10)
-    for name, history in compare(runs)[1].groupby("run", sort=False):
+    table, histories = compare(runs)
+    for name, history in histories.groupby("run", sort=False):
         loss.plot(history.minutes, history.loss, ".-")
         score.plot(history.minutes, history.score, ".-", label=name)
     if line_fit is not None:
         score.axhline(line_fit, color="k", linestyle="--", label="line fit")
-    loss.set(xlabel="training time (minutes)", ylabel="training loss")
-    score.set(xlabel="training time (minutes)", ylabel=f"held-out {ERROR}")
+    loss.set(xlabel="training time (minutes)", ylabel="loss", title="training events")
+    score.set(xlabel="training time (minutes)", ylabel=ERROR)
+    score.set(title=f"held-out {' and '.join(table['scored on'].unique())}")
     score.legend()
 
 

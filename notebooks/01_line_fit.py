@@ -71,7 +71,7 @@ kit.plots.detector(events.geometry)
 # when no sensor near it fired too, which means that it is probably noise.
 
 # %%
-events[0].to_frame().head()
+events[0].to_frame().head().round(2)
 
 # %% [markdown]
 # Most events have a few dozen pulses, and a rare one has thousands. Both axes are logarithmic.
@@ -190,8 +190,8 @@ plt.show()
 # it. But the label points somewhere else entirely.
 
 # %%
-downwards = (plain[:, 2] > 0.7) & (kit.angular_error(plain, mended) < 0.05)
-stray = events[np.argmax(bright * 2 + downwards * 2 + (error > 1.3))]
+downwards = (abs(plain[:, 2] - 0.75) < 0.1) & (kit.angular_error(plain, mended) < 0.05)
+stray = events[np.argmax(bright * 2 + downwards * 2 + (error > 1.3) * (error < 2.2))]
 kit.plots.event(stray, {"line fit": kit.line_fit(stray)})
 
 # %% [markdown]

@@ -187,8 +187,8 @@ validation = kit.split(data).fit.read(data, run.model.card["validation"]["events
 kit.plots.curves([run], line_fit=kit.score(kit.line_fit(validation), validation.truth))
 
 # %% [markdown]
-# Those events chose which checkpoint to keep, so the fair test is on yet other events. Look at the
-# peak near zero: the network makes many more events precise.
+# Those events chose which checkpoint to keep, so the fair test is on yet other events. See how the
+# network moves events out of the broad hump, towards small errors.
 
 # %%
 vectors = kit.predict(run.model, held_out)

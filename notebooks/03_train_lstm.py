@@ -133,7 +133,7 @@ torch.allclose(layer(padded, batch)[:, :5], by_hand, atol=1e-6)
 # An event over the cap must lose some. Keeping the first ones, or the brightest, shows the network
 # only part of the event. SolverWorld, whose 12th place this lesson follows, found that a **uniform
 # random sample**, kept in time order, beat every such ranking. Compare the two on a bright event:
-# the first pulses cover only the start of the track.
+# the first pulses cover only its start, and the random ones all of it.
 
 # %%
 from kit.data.sampling import sample_pulses
@@ -166,8 +166,8 @@ choices = {"attention": True, "selection": "uniform"}
 run = kit.train(RECIPE, data, out=out, minutes=MINUTES, steps=STEPS, resume=True, **choices)
 
 # %% [markdown]
-# The held-out score, on the right, should pass the dashed line fit early and then level off as the
-# learning rate falls to zero.
+# The held-out score, on the right, should lie below the dashed line fit from early on, and level
+# off as the learning rate falls to zero.
 
 # %%
 validation = kit.split(data).fit.read(data, run.model.card["validation"]["events"])

@@ -155,9 +155,10 @@ classifier = kit.train(
 )
 
 # %% [markdown]
-# Here is its opinion of one event that it is fairly sure of. The answer that it hands in is the
-# mean of the patches' unit vectors, weighted by probability. That mean is short when the
-# probability is spread out, so its length is again a confidence.
+# Here is its opinion of one event that it is fairly sure of; the map's left and right edges are the
+# same direction. The answer that it hands in is the mean of the patches' unit vectors, weighted by
+# probability. That mean is short when the probability is spread out, so its length is again a
+# confidence.
 
 # %%
 model = classifier.model
@@ -184,7 +185,7 @@ plt.show()
 #
 # One call lays runs side by side, with only the settings that differ. The two losses are in
 # different units, so compare the scores, on the right, and not the losses. The classifier's clock
-# starts where the first run ended.
+# starts again at zero, but it inherits all of the first run's training.
 
 # %%
 validation = kit.split(data).fit.read(data, run.model.card["validation"]["events"])

@@ -35,6 +35,8 @@ def printed(notebook: Any) -> str:
 def rebuild(script: Path, folder: Path) -> None:
     notebook = execute(jupytext.read(script), folder)
     for number, cell in enumerate(notebook.cells):
+        if cell.cell_type == "code":  # tqdm's advice to install widgets is no part of a lesson
+            cell.outputs = [out for out in cell.outputs if "IProgress" not in out.get("text", "")]
         cell.id = f"cell-{number}"  # random ids would change every line of the diff
     text = nbformat.writes(notebook)
     for local, shown in [(folder, "."), (ROOT, "icecube-kit")]:

@@ -52,9 +52,11 @@ class Job:
         self.learner = Learner(self.model, self.loss, settings, self.ranks, self.dtype, self.fresh)
         mixed = max(settings.step_events * TYPICAL_PULSES // BATCHES_PER_STEP, 1)
         budget = token_budget(device, self.model.batch_scale)
+        small = sum(parameter.numel() for parameter in self.model.parameters()) < 500_000
+        affordable = 50_000 if device.type != "cpu" else 6_000 if small else 2_000
         resolved = {
             "tokens": settings.tokens or min(budget * self.ranks.size, mixed),
-            "validation": settings.validation_events or (2_000 if device.type == "cpu" else 50_000),
+            "validation": settings.validation_events or affordable,
         }
         self.progress = Progress(self._identity(), resolved)
         if checkpoint:

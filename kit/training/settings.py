@@ -21,7 +21,7 @@ class Settings:
     clip: float = 3.0
     ema: float = 0.99  # decay of the averaged weights, which are the ones validated and saved
     validations: int = 10
-    validation_events: int | None = None  # by default 2,000 on a CPU and 50,000 on a GPU
+    validation_events: int | None = None  # by default, as many as the device can afford
     frozen: float = 0.3  # of a grown model's schedule, the share that trains only its new part...
     thawed_rate: float = 0.3  # ...and the factor on the learning rate from then on
     seed: int = 0

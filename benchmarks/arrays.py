@@ -4,11 +4,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 from scipy.optimize import minimize
 
 import kit
@@ -26,10 +28,14 @@ def line_fit() -> Iterator[dict[str, Any]]:
     events = replace(sized_like_real(EVENTS), event_id=np.arange(EVENTS))
     with tempfile.TemporaryDirectory() as folder:
         write_batch(events, path := Path(folder) / "batch.parquet")
-        ours = seconds(lambda: kit.line_fit(read_batch(path, events.event_id, events.geometry)), 3)
-        theirs = seconds(lambda: pd.read_parquet(path), 3)
-    row = {"kit": EVENTS / ours, "baseline": EVENTS / theirs, "unit": "events/s"}
-    yield {"work": "read a file and line-fit it", **row, "note": "pandas only reads it"}
+        table = pq.read_table(path)
+        for layout, rows in [("one row group", len(table)), ("many row groups", 1 << 20)]:
+            pq.write_table(table.combine_chunks(), path, row_group_size=rows)
+            read = partial(read_batch, path, events.event_id, events.geometry)
+            ours = seconds(lambda: kit.line_fit(read()), 3)  # noqa: B023
+            theirs = seconds(lambda: pd.read_parquet(path), 3)
+            row = {"kit": EVENTS / ours, "baseline": EVENTS / theirs, "unit": "events/s"}
+            yield {"work": f"read and line-fit, {layout}", **row, "note": "pandas only reads"}
 
 
 def pipeline() -> Iterator[dict[str, Any]]:

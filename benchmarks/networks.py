@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import kit
 from benchmarks import textbook
@@ -36,7 +35,7 @@ BASELINES: dict[str, tuple[int, Callable[[], nn.Module]]] = {
 
 def kit_rate(model: Model, precision: str, training: bool) -> float:
     if not training:
-        return rate(partial(kit.predict, model.eval(), precision=precision), 64)
+        return rate(partial(kit.predict, model.eval(), precision=precision), 512, share=1.5)
     loss = make_loss("vector-norm", model)
 
     def planned(model: Any, plan: Plan) -> torch.Tensor:
@@ -51,7 +50,7 @@ def kit_rate(model: Model, precision: str, training: bool) -> float:
         batches = length_sorted_batches(lengths, token_budget(DEVICE, model.batch_scale))
         learner.step([Plan(events, rows, 0, (0, 0)) for rows in batches], 0, 1e-5, False)
 
-    return rate(step, 64)
+    return rate(step, 256)
 
 
 def baseline_rate(
@@ -85,22 +84,18 @@ def multiply_rate(precision: str) -> float:
 
 
 def flops_per_event(model: Model) -> float:
-    """In matrix products, for one forward pass without padding. Counted on tensors without data."""
-    ghost, events, total = kit.build(model.card["recipe"]).to("meta"), sized_like_real(12), 0
-    for row in range(len(events)):
-        batch = kit.make_batch(events[row], model.inputs, device="meta")
-        with FlopCounterMode(display=False) as counter:
-            ghost(batch)
-        total += counter.get_total_flops() / batch.shortest
-    return (
-        total / len(events) * np.minimum(sized_like_real(5000).counts, model.inputs.pulses).mean()
-    )
+    """Two for each weight that meets a real pulse, or one of its edges. Attention is left out."""
+    per_pulse = 0
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2 and "weight" in name and not name.startswith("head."):
+            per_edge = name.startswith("layers.") and ".second." in name
+            per_pulse += 2 * weight.numel() * (model.arguments["neighbours"] if per_edge else 1)
+    return per_pulse * np.minimum(sized_like_real(5000).counts, model.inputs.pulses).mean()
 
 
 def run(name: str) -> Iterator[dict[str, Any]]:
     cap, baseline = BASELINES[name]
     model = kit.build(name, pulses=cap, max_pulses=cap)
-    model.card["recipe"] = name
     flops, peaks = flops_per_event(model), [multiply_rate(precision) for precision in PRECISIONS]
     for training in (False, True):
         sizes = (4, 16) if name == "iseecube" else (4, 16, 64) if name == "dynedge" else (8, 32)

@@ -7,22 +7,22 @@ import numpy as np
 
 from kit.data.geometry import Geometry
 
+REACH = 3  # places along a string, at most
+
 
 class Rule(NamedTuple):
-    """For each sensor: the lowest and highest id that count as near, and the window in ns."""
+    """For each sensor: those that count as near, padded with its own id, and the window in ns."""
 
-    first: np.ndarray
-    last: np.ndarray
+    near: np.ndarray
     window: np.ndarray
 
 
 def make_rule(geometry: Geometry, places: int | np.ndarray, window: float | np.ndarray) -> Rule:
-    ids, starts, string = np.arange(len(geometry)), geometry.string_starts, geometry.string
-    return Rule(
-        np.maximum(ids - places, starts[string]),
-        np.minimum(ids + places, starts[string + 1] - 1),
-        np.full(len(geometry), window, float),
-    )
+    ids, steps = np.arange(len(geometry))[:, None], np.r_[-REACH:0, 1 : REACH + 1]
+    others = (ids + steps) % len(geometry)
+    on_string = (geometry.string[others] == geometry.string[ids]) & (others == ids + steps)
+    near = np.where(on_string & (abs(steps) <= np.reshape(places, (-1, 1))), others, ids)
+    return Rule(near.astype(np.uint16), np.full(len(geometry), window, float))
 
 
 @numba.njit(cache=True, nogil=True)
@@ -31,19 +31,18 @@ def coincident(sensor: np.ndarray, time: np.ndarray, rule: Rule, fired: np.ndarr
 
     `fired` is scratch space for each sensor's latest time. It must be, and is left, all -inf.
     """
-    first, last, window = rule
+    near, window = rule
     count = len(sensor)
     found = np.zeros(count, np.bool_)
     for sign in (1, -1):
         for step in range(count):
-            i = step if sign == 1 else count - 1 - step
-            here, now = sensor[i], sign * time[i]
-            if not found[i]:
-                fired[here] = latest = -np.inf  # a sensor is not its own neighbour
-                for other in range(np.uint64(first[here]), np.uint64(last[here] + 1)):
-                    latest = max(latest, fired[other])
-                found[i] = now - latest <= window[here]
+            i = np.uint32(step if sign == 1 else count - 1 - step)  # unsigned: no wrap-around test
+            here, now = np.uint16(sensor[i]), sign * time[i]
+            fired[here] = latest = -np.inf  # a sensor is not its own neighbour
+            for place in range(2 * REACH):
+                latest = max(latest, fired[near[here, place]])
+            found[i] |= now - latest <= window[here]
             fired[here] = now
         for here in sensor:
-            fired[here] = -np.inf
+            fired[np.uint16(here)] = -np.inf
     return found

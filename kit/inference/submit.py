@@ -101,7 +101,7 @@ def submit(
     team = Team(load_ensemble(weights), precision=precision, device=device, seed=seed)
 
     # What is kept back for writing the file and leaving: generous, and capped for long limits.
-    end = began + time_limit - (0.8 + 3e-6 * len(ids) + min(0.01 * time_limit, 120))
+    end = began + time_limit - (1.5 + 3e-6 * len(ids) + min(0.01 * time_limit, 120))
     answered, vectors = [np.empty(0, np.int64)], [np.empty((0, 3), np.float32)]
     left, reading = sum(sizes.values()), 0.0
     # The largest file goes first, so that start-up does not use up a small file's share.

@@ -186,8 +186,8 @@ plt.show()
 #
 # ## Why half the events cannot be solved
 #
-# Here is a bright event from the hump. Its track is as clear as the first one, and our fit follows
-# it. But the label points somewhere else entirely.
+# Here is a bright event from the hump. It has a clear track too, and our fit roughly follows it.
+# But the label points somewhere else entirely.
 
 # %%
 downwards = (abs(plain[:, 2] - 0.75) < 0.1) & (kit.angular_error(plain, mended) < 0.05)

@@ -2,7 +2,9 @@
 
 import ctypes
 import platform
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
@@ -77,6 +79,21 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def full_precision(tensor: torch.Tensor) -> torch.autocast:
     """A block that autocast leaves alone."""
     return autocast(tensor.device, torch.float32)
+
+
+@cache
+def workers(count: int, threads: int) -> ThreadPoolExecutor:
+    """Workers that divide torch's CPU threads among them. The caller's own setting stays."""
+    pool, all_started = ThreadPoolExecutor(count), threading.Barrier(count)
+
+    def take_share(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call would otherwise undo the next line
+        torch.set_num_threads(max(threads // count, 1))
+        all_started.wait()
+
+    list(pool.map(take_share, range(count)))
+    torch.set_num_threads(threads)
+    return pool
 
 
 def token_budget(device: torch.device, scale: float = 1) -> int:

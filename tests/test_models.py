@@ -194,6 +194,12 @@ def test_further_draws_run_only_for_events_over_the_cap(events):
         kit.predict(model, events, pulses=385)
 
 
+def test_predicting_leaves_the_callers_model_and_threads_alone(events):
+    model, threads = small("lstm").train(), torch.get_num_threads()
+    kit.predict(model, events[:5])
+    assert model.training and torch.get_num_threads() == threads
+
+
 def test_running_out_of_memory_halves_the_batch(events):
     class Hungry(LineFitLike):
         def forward(self, batch):

@@ -3,9 +3,8 @@
 import copy
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -16,8 +15,11 @@ from kit.data.geometry import Geometry
 from kit.data.pulses import make_batch
 from kit.directions import turn
 from kit.errors import KitError, require_positive
-from kit.hardware import Device, autocast, choose_devices, choose_precision, token_budget
+from kit.hardware import Device, autocast, choose_devices, choose_precision, token_budget, workers
 from kit.models.base import Model
+
+# Cores that each take whole batches never wait for one another. More would queue for the GIL.
+CPU_WORKERS = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -56,7 +58,9 @@ class Runner:
         self.dtype = choose_precision(precision, devices[0])
         self.tokens = tokens or token_budget(devices[0], model.batch_scale)
         self.replicas = [(_placed(model, device), device) for device in devices]
-        self._threads = _threads(len(devices))
+        if devices[0].type == "cpu":
+            self.replicas *= min(torch.get_num_threads(), CPU_WORKERS)
+        self._threads = workers(len(self.replicas), torch.get_num_threads())
         self._paces: deque[float] = deque(maxlen=25)
 
     def rows(self, events: Events, view: View) -> np.ndarray:
@@ -95,16 +99,13 @@ class Runner:
                     reached[places] = True
                     self._paces.append((time.monotonic() - start) / lengths[places].sum())
 
-        if len(self.replicas) == 1 and deadline == np.inf:
-            work(*self.replicas[0])
-        else:
-            tasks = [self._threads.submit(work, *replica) for replica in self.replicas]
-            try:
-                patience = None if deadline == np.inf else max(deadline - time.monotonic(), 0)
-                for task in wait(tasks, patience).done:
-                    task.result()
-            finally:
-                queue.clear()
+        tasks = [self._threads.submit(work, *replica) for replica in self.replicas]
+        try:
+            patience = None if deadline == np.inf else max(deadline - time.monotonic(), 0)
+            for task in wait(tasks, patience).done:
+                task.result()
+        finally:
+            queue.clear()
         done = np.flatnonzero(reached)
         return rows[done], turn(vectors[done], -60 * view.sixths)
 
@@ -130,12 +131,6 @@ class Runner:
             self.tokens = size * 2 // 3  # so that later batches need not fail first
         halves = np.array_split(rows, 2)  # out here, the failed attempt's tensors are free again
         return np.concatenate([self._forward(model, device, events, half, draw) for half in halves])
-
-
-@cache
-def _threads(devices: int) -> ThreadPoolExecutor:
-    """Shared by all members: on a CPU, each further thread would start its own team of workers."""
-    return ThreadPoolExecutor(devices)
 
 
 def _placed(model: Model, device: torch.device) -> Model:

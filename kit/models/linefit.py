@@ -69,7 +69,7 @@ def _fit_events(
             break
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True, fastmath={"reassoc"})
 def _add_line(
     sensor: np.ndarray,
     time: np.ndarray,
@@ -83,14 +83,15 @@ def _add_line(
     first = 0
     while first < len(keep) and not keep[first]:
         first += 1
+    if first == len(keep):
+        return False
+    # Measuring from the first pulse makes "no movement" exactly zero, not rounding noise.
+    t0, (x0, y0, z0) = float(time[first]), xyz[sensor[first]]
     total = t = x = y = z = xt = yt = zt = 0.0
-    for i in range(first, len(keep)):
-        weight = keep[i] * (float(charge[i]) if weighted else 1.0)
-        # Measuring from the first pulse makes "no movement" exactly zero, not rounding noise.
-        dt = float(time[i]) - time[first]
-        dx = weight * (xyz[sensor[i], 0] - xyz[sensor[first], 0])
-        dy = weight * (xyz[sensor[i], 1] - xyz[sensor[first], 1])
-        dz = weight * (xyz[sensor[i], 2] - xyz[sensor[first], 2])
+    for i in range(len(keep)):
+        weight, here = keep[i] * (float(charge[i]) if weighted else 1.0), np.uint16(sensor[i])
+        dt, dx = time[i] - t0, weight * (xyz[here, 0] - x0)
+        dy, dz = weight * (xyz[here, 1] - y0), weight * (xyz[here, 2] - z0)
         total, t = total + weight, t + weight * dt
         x, y, z = x + dx, y + dy, z + dz
         xt, yt, zt = xt + dx * dt, yt + dy * dt, zt + dz * dt

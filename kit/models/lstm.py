@@ -10,7 +10,7 @@ from kit.data.pulses import PulseBatch
 from kit.errors import require_positive
 from kit.models.base import register
 from kit.models.heads import Network, make_head
-from kit.models.layers import Linear, push_padding, pool
+from kit.models.layers import Linear, pool, push_padding
 
 
 def reverse(x: Tensor, batch: PulseBatch) -> Tensor:

@@ -17,8 +17,8 @@ class Vote:
     def __call__(self, vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
         apart = angular_error(vectors, vectors[:1])
         agrees = apart <= max(self.threshold, 1e-6)  # the first agrees with itself
-        some = blended(np.maximum(weights, 1e-3), vectors * agrees[..., None])
-        return np.where(agrees.all(axis=0)[:, None], blended(weights, vectors), some)
+        some = blended(np.maximum(weights, 1e-3), vectors * np.expand_dims(agrees, -1))
+        return np.where(np.all(agrees, axis=0, keepdims=True).T, blended(weights, vectors), some)
 
 
 def fit_vote(vectors: np.ndarray, weights: np.ndarray, truth: np.ndarray) -> Vote:

@@ -139,7 +139,10 @@ def train(
     """Train a recipe, and save the model that scores best on held-out events."""
     given = {"minutes": minutes, "steps": steps, "init": init, "resume": resume, "batches": batches}
     given |= {"processes": processes, "precision": precision, "device": device, "seed": seed}
+    from kit.training.ranks import leave
+
     kit.train(recipe, data, out=out, **given | dict(map(_change, changes or [])))
+    leave()
 
 
 def _change(text: str) -> tuple[str, Any]:

@@ -1,6 +1,7 @@
 """Several processes that train one model. Alone, a process is rank 0 of 1, at no cost."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,10 +45,22 @@ class Ranks:
                 tensor.copy_(total.view_as(tensor))
 
 
+def is_rank() -> bool:
+    """Did torchrun start this process, as one of several?"""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+
+
+def leave() -> None:
+    """End a finished rank at once: gloo's threads sometimes abort while Python shuts down."""
+    if is_rank():
+        sys.stdout.flush()
+        os._exit(0)
+
+
 @contextmanager
 def joined(device: Device) -> Iterator[Ranks]:
     """Join the other ranks, if torchrun started this process."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+    if not is_rank():
         yield Ranks(choose_devices(device)[0])
         return
     backend, local = "gloo", int(os.environ["LOCAL_RANK"])
@@ -63,5 +76,6 @@ def joined(device: Device) -> Iterator[Ranks]:
     dist.init_process_group(backend, timeout=timedelta(hours=1))
     try:
         yield Ranks(own, dist.get_rank(), dist.get_world_size())
+        dist.barrier()  # no rank hangs up on one that is still listening
     finally:
         dist.destroy_process_group()

@@ -1,7 +1,6 @@
 """Train a recipe on a data folder: from the user's choices to a job, here or on several ranks."""
 
 import math
-import sys
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,7 +18,7 @@ from kit.training.grow import Growth, inherit, recipe_after
 from kit.training.job import Job
 from kit.training.launch import launch
 from kit.training.losses import make_loss
-from kit.training.ranks import joined
+from kit.training.ranks import joined, leave
 from kit.training.recipes import find_recipe
 from kit.training.runs import Run, find_checkpoint, keep_previous, run_folder
 
@@ -87,7 +86,7 @@ def train(
             say(f"{out.name} will be replaced; a copy stays in {keep_previous(out)}")
         job.run(started + 60 * minutes if steps and minutes else math.inf, quiet)
     if not (ranks.leads or out.exists()):
-        sys.exit()  # only the first rank's machine has the file
+        leave()  # only the first rank's machine has the file
     run = Run(out)
     say(str(run))
     return run

@@ -30,6 +30,7 @@ class Events:
     geometry: Geometry
     direction: np.ndarray | None = None  # the labels, as unit vectors
     unrelated: np.ndarray | None = None  # simulation only: the label's neutrino left no light
+    one_per_sensor: bool = False  # see kit/data/first_light.py
 
     def __len__(self) -> int:
         return len(self.event_id)

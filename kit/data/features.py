@@ -1,14 +1,15 @@
-"""The numbers that describe a pulse to a network. Both sets start x, y, z, time, charge, auxiliary.
+"""The numbers that describe a pulse to a network. All sets start x, y, z, time, charge, auxiliary.
 
 "published" is just those six, scaled as the published networks expect. "centred" also describes the
 pulse relative to its event, which a small network would take hours to work out, and does not change
-when all of an event's times are shifted.
+when all of an event's times are shifted. "fitted" adds how it lies to a fitted track and point.
 """
 
 import numba
 import numpy as np
 
 from kit.data.events import Events
+from kit.data.first_guess import add_guesses
 from kit.data.inputs import FEATURE_COUNTS
 
 SMALLEST_CHARGE = 0.025  # the detector's own, which keeps the logarithm finite
@@ -23,6 +24,8 @@ def pulse_features(events: Events, rows: np.ndarray, chosen: np.ndarray, kind: s
     else:
         spans = events.offsets[rows], events.offsets[rows + 1]
         _centred(*pulses, events.geometry.xyz, events.geometry.deepcore, *spans, chosen, out)
+    if kind == "fitted":
+        add_guesses(events, rows, chosen, out)
     return out
 
 

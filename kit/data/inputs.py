@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from kit.data.events import Events
+from kit.data.first_light import first_light
 from kit.errors import KitError, require_one_of
 
-FEATURE_COUNTS = {"published": 6, "centred": 22}
-SELECTIONS = ("uniform", "non-auxiliary-first")
+FEATURE_COUNTS = {"published": 6, "centred": 22, "fitted": 40}
+SELECTIONS = ("uniform", "non-auxiliary-first", "first-light")
 MAX_CAP = 4_096  # attention and neighbour search grow with the square of this
 
 
@@ -31,3 +33,7 @@ class Inputs:
     def width(self) -> int:
         """The number of features per pulse."""
         return FEATURE_COUNTS[self.features]
+
+    def candidates(self, events: Events) -> Events:
+        """The events with just the pulses from which a sample is drawn."""
+        return first_light(events) if self.selection == "first-light" else events

@@ -72,10 +72,13 @@ class _Work:
     def __init__(self, team: Team, events: Events, deadline: float) -> None:
         from kit.inference.predict import Average, View, views
 
-        self.team, self.events, self.deadline, self.first = team, events, deadline, View()
+        self.team, self.deadline, self.first = team, deadline, View()
+        kinds = {runner.inputs.selection: runner.inputs for runner in team.runners}
+        candidates = {kind: inputs.candidates(events) for kind, inputs in kinds.items()}
+        self.events = [candidates[runner.inputs.selection] for runner in team.runners]
         self.averages = [Average(len(events)) for _ in team.runners]
         self.waiting = {
-            (index, view): team.runners[index].rows(events, view)
+            (index, view): team.runners[index].rows(self.events[index], view)
             for index, member in enumerate(team.ensemble.members)
             for view in views(member.draws, team.ensemble.rotations)
         }
@@ -101,7 +104,7 @@ class _Work:
         """
         needs = []
         for index, runner in enumerate(self.team.runners if self.deadline < np.inf else []):
-            lengths = np.minimum(self.events.counts, runner.pulses)
+            lengths = np.minimum(self.events[index].counts, runner.pulses)
             began = time.monotonic()
             self._run(index, self.first, began + TRIAL_SHARE * (self.deadline - began))
             needs.append(lengths[self.waiting[index, self.first]].sum() * runner.seconds_per_pulse)
@@ -113,7 +116,7 @@ class _Work:
         tally, began = self.team.tallies[index], time.monotonic()
         waiting = self.waiting[index, view]
         rows, vectors = self.team.runners[index].run(
-            self.events, view, waiting, until, self.deadline
+            self.events[index], view, waiting, until, self.deadline
         )
         self.averages[index].add(rows, vectors)
         self.waiting[index, view] = np.setdiff1d(waiting, rows, assume_unique=True)

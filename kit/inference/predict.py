@@ -173,6 +173,7 @@ def predict(
     samples. With `rotations`, all are averaged over six turns of the hexagonal detector.
     """
     runner, average = Runner(model, pulses, precision, device, seed, tokens), Average(len(events))
+    events = model.inputs.candidates(events)
     for view in views(draws, rotations):
         average.add(*runner.run(events, view, runner.rows(events, view)))
     return np.where(events.counts[:, None] > 0, average.vectors, np.float32(0))

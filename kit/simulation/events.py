@@ -9,43 +9,62 @@ from kit.data.events import Events, join, to_offsets
 from kit.data.geometry import Geometry, built_in_geometry
 from kit.errors import KitError
 from kit.simulation import particles, readout
-from kit.simulation.light import Detector, add_light, vary_ice
+from kit.simulation.ice import random_ice
+from kit.simulation.light import Detector, add_light
+from kit.simulation.tables import light_tables
 from kit.threads import in_threads
 
 BLOCK = 500  # events that share one random ice and detector, and one seed
 MAX_HITS = 150_000
 MAX_TRIES = 20_000
-NOISE_RATE = 2.5e-3 / 5160  # flashes per ns and sensor
+NOISE_RATE = 2.7e-3 / 5160  # flashes per ns and sensor
 
 
 def simulate_events(
-    count: int, seed: int | list[int] = 0, geometry: Geometry | None = None, first_id: int = 0
+    count: int,
+    seed: int | list[int] = 0,
+    geometry: Geometry | None = None,
+    first_id: int = 0,
+    varied: bool = False,
 ) -> Events:
-    """Labelled events in memory. The same seed gives the same events on any number of cores."""
+    """Labelled events in memory. The same seed gives the same events on any number of cores.
+
+    `varied` is for training: it doubles the doubt about ice and detector, and varies the mix.
+    """
     detector = geometry or built_in_geometry()
     starts = range(0, max(count, 1), BLOCK)
     seeds = dict(zip(starts, np.random.SeedSequence(seed).spawn(len(starts)), strict=True))
 
     def block(start: int) -> Events:
         event_id = first_id + np.arange(start, min(start + BLOCK, count))
-        return _simulate_block(event_id, detector, np.random.default_rng(seeds[start]))
+        return _simulate_block(event_id, detector, np.random.default_rng(seeds[start]), varied)
 
     return join(in_threads(block, starts))
 
 
-def _simulate_block(event_id: np.ndarray, geometry: Geometry, rng: np.random.Generator) -> Events:
+def _random_detector(geometry: Geometry, rng: np.random.Generator, doubt: float) -> Detector:
+    """The detector as it might really be. The files hold only its nominal geometry."""
+    strings = rng.normal(0, 0.5 * doubt, (len(geometry.string_starts), 3)).astype(np.float32)
+    efficiency = np.where(geometry.deepcore, 1.3, 1) * rng.lognormal(0, 0.1, len(geometry))
+    efficiency *= rng.lognormal(0, 0.06 * doubt) * (rng.random(len(geometry)) > 0.015)  # some dead
+    xyz, ice = geometry.xyz + strings[geometry.string], random_ice(rng, doubt)
+    return Detector(xyz, geometry.string_starts, efficiency, ice, *light_tables())
+
+
+def _simulate_block(
+    event_id: np.ndarray, geometry: Geometry, rng: np.random.Generator, varied: bool
+) -> Events:
     core = geometry.deepcore & (geometry.xyz[:, 2] < -100)
     centre = geometry.xyz[core if core.any() else slice(None)].mean(axis=0, dtype=float)
-    efficiency = np.where(geometry.deepcore, 1.3, 1) * rng.lognormal(0, 0.1, len(geometry))
-    efficiency *= rng.lognormal(0, 0.07) * (rng.random(len(geometry)) > 0.015)  # some are dead
-    detector = Detector(geometry.xyz, geometry.string_starts, efficiency, vary_ice(rng))
-    kinds = rng.choice(4, len(event_id), p=particles.KIND_SHARES)
+    doubt, mix = (2, particles.random_mix(rng)) if varied else (1, particles.Mix())
+    detector = _random_detector(geometry, rng, doubt)
+    kinds = rng.choice(4, len(event_id), p=mix.kinds)
     rule = make_rule(geometry, places=2, window=1000)
-    noise_rate = NOISE_RATE * len(geometry) * rng.lognormal(0, 0.08)
+    noise_rate = NOISE_RATE * len(geometry) * rng.lognormal(0, 0.07 * doubt)
     direction = np.empty((len(kinds), 3), np.float32)
     rows, fired = [np.empty((0, 4))], np.full(len(geometry), -np.inf)
     rows += _simulate(
-        kinds, detector, rule, fired, geometry.string, core, tuple(centre), noise_rate,
+        kinds, mix, detector, rule, fired, geometry.string, core, tuple(centre), noise_rate,
         int(rng.integers(2**32)), direction,
     )  # fmt: skip
     if len(rows) <= len(kinds):
@@ -70,6 +89,7 @@ def _simulate_block(event_id: np.ndarray, geometry: Geometry, rng: np.random.Gen
 @numba.njit(cache=True, nogil=True)
 def _simulate(
     kinds: np.ndarray,
+    mix: particles.Mix,
     detector: Detector,
     rule: Rule,
     fired: np.ndarray,
@@ -91,7 +111,7 @@ def _simulate(
             if kind == particles.MUON:  # its label is a neutrino that passed unseen
                 count = particles.add_atmospheric_muon(sources, none, 0.0)
             else:
-                count = particles.add_neutrino(sources, none, kind, origin, core_centre)
+                count = particles.add_neutrino(sources, none, kind, origin, core_centre, mix)
             n = none
             for source in sources[:count]:
                 n = add_light(hits, n, source, detector)

@@ -17,7 +17,7 @@ from kit.errors import KitError
 from kit.files import PathLike, writing_folder
 from kit.simulation.events import simulate_events
 
-VERSION = 1  # part of a data set's name: raise it when a seed stops giving the same events
+VERSION = 2  # part of a data set's name: raise it when a seed stops giving the same events
 FILE_EVENTS = 200_000
 FIRST_TEST_BATCH = 661
 
@@ -29,11 +29,13 @@ def simulate(
     seed: int = 0,
     geometry: PathLike | None = None,
     file_events: int | None = None,
+    varied: bool = False,
 ) -> DataFolder:
     """Write a data folder and open it.
 
     Files hold up to 200,000 events, like the real ones. A smaller train set is cut into ten files,
-    so that holding two out leaves most of it; `file_events` sets another size.
+    so that holding two out leaves most of it; `file_events` sets another size. `varied` makes
+    events for training, as in `simulate_events`.
     """
     if min(train_events, test_events, seed) < 0 or (file_events is not None and file_events < 1):
         raise KitError("Event counts and the seed cannot be negative, nor files empty.")
@@ -50,7 +52,7 @@ def simulate(
             meta = []
             for batch_id, start in enumerate(range(0, total, size), first_batch):
                 count, key = min(size, total - start), [seed, first_batch, batch_id]
-                events = simulate_events(count, key, detector, next_id)
+                events = simulate_events(count, key, detector, next_id, varied)
                 write_batch(events, out / split / f"batch_{batch_id}.parquet")
                 meta.append(_meta(events, batch_id, split))
                 if split == "train":
@@ -64,7 +66,7 @@ def simulate(
         positions = pd.DataFrame(detector.xyz, columns=list("xyz"))
         positions.to_csv(out / GEOMETRY_FILE, index_label="sensor_id")
         layout = hashlib.sha256(detector.xyz.tobytes()).hexdigest()[:6]
-        name = f"simulator {VERSION}, seed {seed}, geometry {layout}"
+        name = f"simulator {VERSION}, seed {seed}, geometry {layout}" + ", varied" * varied
         (out / SIMULATION_FILE).write_text(json.dumps({"name": name}))
     return DataFolder(folder)
 

@@ -3,6 +3,8 @@
 A source is a row of numbers: a straight track that glows evenly, or, with length 0, a cascade.
 """
 
+from typing import NamedTuple
+
 import numba
 import numpy as np
 from numpy.random import exponential, normal, poisson, random, uniform
@@ -12,7 +14,6 @@ MAX_SOURCES = 96
 SPEED = 0.2998  # m/ns
 
 MUON, ARRIVING_TRACK, STARTING_TRACK, CASCADE = range(4)
-KIND_SHARES = np.array([0.50, 0.19, 0.19, 0.12])  # after the trigger
 COINCIDENT_SHARE = 0.1
 
 TRACK_PER_GEV = 5.0  # a cascade shines like this many metres of muon track
@@ -20,6 +21,20 @@ IONISATION, RADIATION = 0.24, 3.3e-4  # a muon loses IONISATION + RADIATION * en
 REACH = 800.0  # light from farther out than this does not arrive
 
 Vector = tuple[float, float, float]
+
+
+class Mix(NamedTuple):
+    """What kinds of event there are."""
+
+    kinds: tuple[float, ...] = (0.50, 0.19, 0.19, 0.12)  # shares after the trigger
+    in_core: float = 0.12  # of the neutrinos that interact inside, those of low energy in DeepCore
+    cosmic: float = 0.009  # of the other neutrinos, those with a much harder spectrum
+
+
+def random_mix(rng: np.random.Generator) -> Mix:
+    """More of what a network learns from: neutrinos, and among them the dimmest and brightest."""
+    kinds = tuple(map(float, rng.dirichlet([6, 4.5, 5, 4.5])))
+    return Mix(kinds, rng.uniform(0.1, 0.5), rng.uniform(0.003, 0.02))
 
 
 @numba.njit(cache=True)
@@ -106,12 +121,16 @@ def add_atmospheric_muon(sources: np.ndarray, n: int, time: float) -> int:
 
 
 @numba.njit(cache=True)
-def add_neutrino(sources: np.ndarray, n: int, kind: int, origin: Vector, core: Vector) -> int:
+def add_neutrino(
+    sources: np.ndarray, n: int, kind: int, origin: Vector, core: Vector, mix: Mix
+) -> int:
     """The products of a neutrino from the direction `origin`. `core` is DeepCore's centre."""
     way = (-origin[0], -origin[1], -origin[2])
     arriving = kind == ARRIVING_TRACK
-    in_core = not arriving and random() < 0.12
-    energy = _power_law(6.0, 500.0, 0.7) if in_core else _power_law(50.0, 1e7, 0.66)
+    in_core = not arriving and random() < mix.in_core
+    energy = _power_law(6.0, 500.0, 0.7) if in_core else _power_law(30.0, 1e7, 0.8)
+    if not in_core and random() < mix.cosmic:
+        energy = _power_law(3e3, 5e7, 0.22)
     if random() > np.exp(-max(way[2], 0) * (energy / 3e4) ** 0.5):
         return n  # absorbed on its way through the Earth
     inelasticity = 1.0 if kind == CASCADE else random() ** 1.5
@@ -124,8 +143,11 @@ def add_neutrino(sources: np.ndarray, n: int, kind: int, origin: Vector, core: V
     shower = inelasticity * energy * uniform(0.6, 1.0)
     shower_way = _deflect(way, min(1.0, 0.7 / np.sqrt(shower + 0.1)))
     depth = 0.4 * np.log(2 + shower / 0.08)  # to the shower's brightest point
-    peak = _along(vertex, shower_way, depth)
-    n = _add(sources, n, peak, depth / SPEED, shower_way, 0.0, TRACK_PER_GEV * shower)
+    parts = 2 if shower > 1e3 else 1  # a bright one is seen to be some metres long
+    for part in range(parts):
+        at = depth * (1 + 0.7 * (part - (parts - 1) / 2))
+        place, glow = _along(vertex, shower_way, at), TRACK_PER_GEV * shower / parts
+        n = _add(sources, n, place, at / SPEED, shower_way, 0.0, glow)
     if kind == CASCADE:
         return n
     return _add_muons(sources, n, vertex, 0.0, muon_way, muon_energy, 1.0)

@@ -9,6 +9,8 @@ from kit.data.coincidence import Rule, coincident
 TRIGGER_TIME = 9_875  # where the clock puts the first triggering pulse, in ns
 BEFORE, AFTER = 4_000, 6_000  # the window around the triggering pulses
 RESOLUTION = 4  # hits on one sensor closer than this, in ns, are one pulse
+WAVEFORM = 6_400  # ns that a sensor in coincidence records; no pulse in them is auxiliary
+DEAD = 50, 2_450  # any other sensor misses what comes this many ns after a pulse
 
 
 @numba.njit(cache=True)
@@ -49,15 +51,16 @@ def trigger(
 
 @numba.njit(cache=True)
 def add_noise(hits: np.ndarray, n: int, start: float, end: float, rate: float, sensors: int) -> int:
-    """Radioactivity in the sensors' glass: `rate` flashes per ns, some with a short burst."""
+    """Radioactivity in the sensors' glass: `rate` flashes per ns, some with echoes."""
     for _ in range(poisson(rate * (end - start))):
         time, sensor = uniform(start, end), randint(0, sensors)
         while n < len(hits):
             hits[n, 0], hits[n, 1], hits[n, 2] = time, sensor, max(normal(0.92, 0.36), 0.2)
             n += 1
-            if random() > 0.14:
+            luck = random()
+            if luck > 0.15:
                 break
-            time += 10 + exponential(60)
+            time += uniform(6, 45) if luck < 0.025 else 2_000 + exponential(3_000)
     return n
 
 
@@ -71,15 +74,23 @@ def read_out(
         hit[0] = np.rint(hit[0] + shift)
     sensor, time, charge = _in_time_order(hits)
     hard = coincident(sensor, time, rule, fired)
-    pulses, n = np.empty((len(hits), 4)), 0
+    pulses, launched, n = np.empty((len(hits), 4)), np.empty(len(hits)), 0
     for i, here in enumerate(sensor):
         now = time[i]
         if not first - BEFORE <= now - shift <= last + AFTER:
             continue
-        if fired[here] >= 0 and now - pulses[int(fired[here]), 0] < RESOLUTION:
-            pulses[int(fired[here]), 2] += charge[i]
+        before = int(max(fired[here], -1))
+        since = now - pulses[before, 0] if before >= 0 else np.inf
+        if since < RESOLUTION:
+            pulses[before, 2] += charge[i]
             continue
-        pulses[n, 0], pulses[n, 1], pulses[n, 2], pulses[n, 3] = now, here, charge[i], not hard[i]
+        launched[n] = launched[before] if before >= 0 else -np.inf
+        if hard[i] and now - launched[n] > WAVEFORM:
+            launched[n] = now
+        if now - launched[n] > WAVEFORM and DEAD[0] < since < DEAD[1]:
+            continue
+        pulses[n, 0], pulses[n, 1], pulses[n, 2] = now, here, charge[i]
+        pulses[n, 3] = now - launched[n] > WAVEFORM
         fired[here] = n  # here the scratch space holds each sensor's latest row
         n += 1
     for here in sensor:

@@ -78,7 +78,8 @@ class Job:
         self.ranks.follow(0)  # the others wait for the file
 
     def read(self, part: int) -> Events:
-        return self.held.train.read_batch(self.data, self.held.train.batches[part])
+        events = self.held.train.read_batch(self.data, self.held.train.batches[part])
+        return self.model.inputs.candidates(events)
 
     def lengths(self, events: Events, rng: np.random.Generator) -> np.ndarray:
         sits_out = np.asarray(events.unrelated, bool) & (rng.random(len(events)) > UNRELATED_KEPT)

@@ -1,0 +1,176 @@
+"""Two quick fits to an event's arrival times, a track and a point, and how each pulse fits them.
+
+A network that is told each pulse's delay against a first guess has only a correction to learn.
+Times are in metres here: the distance that a muon covers in them.
+"""
+
+import numba
+import numpy as np
+
+from kit.data.events import Events
+
+COLUMNS = 18
+SPEED = 0.2998  # m/ns
+GROUP_INDEX = 1.356  # light in ice is this much slower than a muon
+CONE_DELAY = 0.917  # of Cherenkov light behind the muon, per metre from its track
+MOST_SENSORS = 256  # in a fit
+STEPS = 6
+STIFFNESS = np.array([60.0, 60, 60, 100, 0.3, 0.3, 0.3]) ** -2  # from a step's plausible sizes
+
+Triple = tuple[float, float, float]
+jit = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+inline = numba.njit(cache=True, fastmath=True, error_model="numpy", inline="always")
+
+
+def add_guesses(events: Events, rows: np.ndarray, chosen: np.ndarray, out: np.ndarray) -> None:
+    """Fill the last `COLUMNS` features of the pulses `chosen`."""
+    pulses = (events.sensor, events.time, events.charge, events.auxiliary)
+    spans = events.offsets[rows], events.offsets[rows + 1]
+    _describe(*pulses, events.geometry.xyz, *spans, chosen, out)
+
+
+@inline
+def _against(guess: np.ndarray, hits: np.ndarray, i: int) -> tuple[float, float, float, Triple]:
+    """A hit's delay, its distance along and from the source, and its unit bearing from there.
+
+    A guess is (x, y, z, time, heading); a point's heading is zero. A hit is (x, y, z, time, charge).
+    """
+    x, y, z = hits[i, 0] - guess[0], hits[i, 1] - guess[1], hits[i, 2] - guess[2]
+    ahead = x * guess[4] + y * guess[5] + z * guess[6]
+    x, y, z = x - ahead * guess[4], y - ahead * guess[5], z - ahead * guess[6]
+    aside = np.sqrt(x * x + y * y + z * z + 4)
+    delay = hits[i, 3] - guess[3] - ahead - aside * _slowness(guess)
+    return delay, ahead, aside, (x / aside, y / aside, z / aside)
+
+
+@inline
+def _slowness(guess: np.ndarray) -> float:
+    return CONE_DELAY if guess[4] or guess[5] or guess[6] else GROUP_INDEX
+
+
+@inline
+def _scattering(aside: float, charge: float) -> tuple[float, float]:
+    """The usual delay of a sensor's first photon at this distance, and its spread."""
+    usual = 0.014 * aside * min(aside, 130) / np.sqrt(max(charge, 1))
+    return usual, 4 + 0.7 * usual
+
+
+@jit
+def _start(hits: np.ndarray, guess: np.ndarray, track: bool) -> None:
+    """A line fit that is repeated with less weight on its outliers; or the centre of the charge."""
+    guess[:] = 0
+    for repeat in range(3 if track else 1):
+        total = x = y = z = t = xt = yt = zt = tt = 0.0
+        for i in range(len(hits)):
+            hx, hy, hz, ht = hits[i, 0], hits[i, 1], hits[i, 2], hits[i, 3]
+            weight = min(hits[i, 4], 4) + 0.1 if track else hits[i, 4] ** 2 + 0.1
+            if repeat:
+                since = ht - guess[3]
+                miss = (hx - guess[0] - since * guess[4]) ** 2
+                miss += (hy - guess[1] - since * guess[5]) ** 2
+                weight /= 80**2 + miss + (hz - guess[2] - since * guess[6]) ** 2
+            total, t, tt = total + weight, t + weight * ht, tt + weight * ht * ht
+            x, y, z = x + weight * hx, y + weight * hy, z + weight * hz
+            xt, yt, zt = xt + weight * hx * ht, yt + weight * hy * ht, zt + weight * hz * ht
+        guess[0], guess[1], guess[2], guess[3] = x / total, y / total, z / total, t / total
+        if track:
+            spread = tt - t * t / total + total
+            guess[4], guess[5] = (xt - x * t / total) / spread, (yt - y * t / total) / spread
+            guess[6] = (zt - z * t / total) / spread
+    # A fit to one string starts on it, where no side is better; a nudge picks one the same way.
+    guess[0], guess[3] = guess[0] + 3, guess[3] - 30
+    if track:
+        guess[4] += 1e-3
+        _normalise(guess)
+
+
+@inline
+def _normalise(guess: np.ndarray) -> None:
+    length = np.sqrt(guess[4] ** 2 + guess[5] ** 2 + guess[6] ** 2 + 1e-30)
+    guess[4], guess[5], guess[6] = guess[4] / length, guess[5] / length, guess[6] / length
+
+
+@jit
+def _fit(hits: np.ndarray, guess: np.ndarray, track: bool, system: np.ndarray) -> float:
+    """Damped Gauss-Newton steps, in which outliers count for little. Returns the misfit, 0 to 1."""
+    _start(hits, guess, track)
+    slowness, size, slope = _slowness(guess), 7 if track else 4, system[7]
+    for step in range(STEPS):
+        system[:], misfit = 0, 0.0
+        for i in range(len(hits)):
+            delay, ahead, aside, bearing = _against(guess, hits, i)
+            usual, spread = _scattering(aside, hits[i, 4])
+            miss, spread = delay - usual, spread + 40 * 0.4**step  # forgiving at first
+            weight = 1 / (spread**2 + miss**2)
+            misfit += weight * miss**2
+            for axis in range(3):  # of the expected time, by each number of the guess
+                slope[axis] = -guess[4 + axis] - slowness * bearing[axis]
+                slope[4 + axis] = (aside - slowness * ahead) * bearing[axis]
+            slope[3], slope[7] = 1, miss
+            for row in range(size):
+                pull = weight * slope[row]
+                for column in range(8):
+                    system[row, column] += pull * slope[column]
+        for row in range(size):  # Gauss-Jordan elimination
+            system[row, row] += STIFFNESS[row]
+            for other in range(size):
+                factor = system[other, row] / system[row, row] if other != row else 0.0
+                for column in range(8):
+                    system[other, column] -= factor * system[row, column]
+        for row in range(size):
+            guess[row] += system[row, 7] / system[row, row]
+        _normalise(guess)
+    return misfit / len(hits)
+
+
+@jit
+def _describe(
+    sensor: np.ndarray,
+    time: np.ndarray,
+    charge: np.ndarray,
+    auxiliary: np.ndarray,
+    xyz: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    chosen: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    hits, guess, system = np.empty((MOST_SENSORS, 5)), np.empty(7), np.empty((8, 8))
+    shown = np.empty((chosen.shape[1], 5))
+
+    def fill(table: np.ndarray, i: int, pulse: int, zero: float) -> None:
+        for axis in range(3):
+            table[i, axis] = xyz[sensor[pulse], axis]
+        table[i, 3], table[i, 4] = (float(time[pulse]) - zero) * SPEED, charge[pulse]
+
+    for event in range(len(chosen)):
+        start, end = starts[event], ends[event]
+        if start == end:
+            continue
+        signal, n, seen = end - start - auxiliary[start:end].sum(), 0, 0
+        for pulse in range(start, end):
+            if not signal or not auxiliary[pulse]:
+                if seen * MOST_SENSORS >= n * (signal or end - start) and n < MOST_SENSORS:
+                    fill(hits, n, pulse, time[start])
+                    n += 1
+                seen += 1
+        length = min(end - start, len(shown))
+        for i in range(length):
+            fill(shown, i, chosen[event, i], time[start])
+
+        for track in (True, False):
+            misfit = _fit(hits[:n], guess, track, system)
+            first = out.shape[2] - (COLUMNS if track else 7)
+            for i in range(length):
+                delay, ahead, aside, bearing = _against(guess, shown, i)
+                usual, spread = _scattering(aside, shown[i, 4])
+                out[event, i, first] = (delay - usual) / (abs(delay - usual) / 2 + spread)
+                out[event, i, first + 1] = delay / (abs(delay) / 2 + 60)
+                out[event, i, first + 2] = 4 * aside / (aside + 60) - 2
+                out[event, i, first + 3] = 5 * misfit - 2
+                for axis in range(3):
+                    out[event, i, first + 4 + axis] = bearing[axis]
+                    if track:
+                        out[event, i, first + 7 + axis] = -2 * guess[4 + axis]
+                if track:
+                    out[event, i, first + 10] = ahead / (abs(ahead) / 3 + 100)

@@ -12,13 +12,13 @@ from torch import nn
 import kit
 from benchmarks import textbook
 from benchmarks.timing import rate, seconds, sized_like_real
-from kit.data.batching import length_sorted_batches
+from kit.data.batching import coarse, length_sorted_batches
 from kit.data.events import Events
 from kit.data.inputs import Inputs
 from kit.data.stream import Plan
-from kit.hardware import autocast, choose_devices, choose_precision, token_budget
+from kit.hardware import autocast, choose_devices, choose_precision, cpu_workers, token_budget
+from kit.kernels.linear import linear
 from kit.models.base import Model
-from kit.models.kernels import linear
 from kit.training.learner import Learner
 from kit.training.losses import make_loss, vector_norm
 from kit.training.ranks import Ranks
@@ -39,15 +39,15 @@ def kit_rate(model: Model, precision: str, training: bool) -> float:
     loss = make_loss("vector-norm", model)
 
     def planned(model: Any, plan: Plan) -> torch.Tensor:
-        return loss(model, kit.make_batch(plan.part, model.inputs, plan.rows, device=DEVICE))
+        batch = kit.make_batch(plan.part, model.inputs, plan.rows, device=DEVICE, coarsely=True)
+        return loss(model, batch)
 
-    learner = Learner(
-        model, planned, Settings(), Ranks(DEVICE), choose_precision(precision, DEVICE)
-    )
+    dtype, hands = choose_precision(precision, DEVICE), cpu_workers(DEVICE)
+    learner = Learner(model, planned, Settings(), Ranks(DEVICE), dtype, hands=hands)
 
     def step(events: Events) -> None:
-        lengths = np.minimum(events.counts, model.inputs.pulses)
-        batches = length_sorted_batches(lengths, token_budget(DEVICE, model.batch_scale))
+        lengths = coarse(np.minimum(events.counts, model.inputs.pulses))
+        batches = length_sorted_batches(lengths, token_budget(DEVICE, model.batch_scale * hands))
         learner.step([Plan(events, rows, 0, (0, 0)) for rows in batches], 0, 1e-5, False)
 
     return rate(step, 256)

@@ -1,6 +1,7 @@
 """Choose the device, the precision and the batch size for this machine."""
 
 import ctypes
+import os
 import platform
 import threading
 import warnings
@@ -12,6 +13,7 @@ import torch
 from kit.errors import KitError, require_one_of
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+CPU_WORKERS = 4  # more would queue for the GIL
 
 Device = torch.device | str
 
@@ -28,7 +30,7 @@ def choose_devices(device: Device = "auto") -> list[torch.device]:
         reason = str(error).splitlines()[0]
         raise KitError(f"The device {device!r} cannot be used here: {reason}") from error
     if chosen.type == "cpu":
-        _keep_freed_memory()
+        _tune_cpu()
     return [chosen]
 
 
@@ -44,8 +46,10 @@ def _works(gpu: torch.device) -> bool:
 
 
 @cache
-def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the system, and each batch then pays to fault them in again."""
+def _tune_cpu() -> None:
+    # oneDNN compiles a product for each shape, and a run has more than it keeps by default.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "2048")
+    # glibc returns large blocks to the system, and each batch then pays to fault them in again.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
@@ -79,6 +83,11 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def full_precision(tensor: torch.Tensor) -> torch.autocast:
     """A block that autocast leaves alone."""
     return autocast(tensor.device, torch.float32)
+
+
+def cpu_workers(device: torch.device) -> int:
+    """Cores that each take whole batches never wait for one another."""
+    return min(torch.get_num_threads(), CPU_WORKERS) if device.type == "cpu" else 1
 
 
 @cache

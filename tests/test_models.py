@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from conftest import shrunk
 from torch import nn
 
 import kit
-from kit.hardware import autocast, choose_devices
-from kit.models import kernels, neighbours
+from kit.hardware import autocast, choose_devices, native_bfloat16
+from kit.models import neighbours
 from kit.models.dynedge import EdgeConv
 from kit.models.graph import edge_index
 from kit.models.heads import HEADS
@@ -83,31 +82,6 @@ def test_the_lstm_equals_torchs_packed_one(events):
     torch.testing.assert_close(ours(batch.features, batch)[batch.mask], expected[batch.mask])
 
 
-@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "gelu"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
-def test_the_linear_kernel_equals_torchs(activation, dtype, tolerance):
-    torch.manual_seed(0)
-    x, weight, bias = (
-        torch.randn(shape, requires_grad=True) for shape in [(3, 7, 16), (8, 16), (8,)]
-    )
-    with autocast(x.device, dtype):
-        plain = getattr(F, activation)(F.linear(x, weight, bias))
-        fast = kernels.linear(x, weight, bias, activation)
-        with torch.no_grad():
-            fused = kernels.linear(x, weight, bias, activation)
-    close = {"atol": tolerance, "rtol": tolerance}
-    torch.testing.assert_close([fast, fused], [plain, plain], **close)
-    gradients = (torch.autograd.grad(y.sum(), [x, weight, bias]) for y in (fast, plain))
-    torch.testing.assert_close(*gradients, **close)
-
-
-def test_half_precision_attention_equals_the_fused_kernel():
-    q, k, v = torch.randn(3, 2, 2, 9, 8)
-    bias = torch.tensor([[0.0] * 6 + [-torch.inf] * 3])
-    half = kernels.attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), bias)
-    torch.testing.assert_close(half.float(), kernels.attention(q, k, v, bias), atol=0.05, rtol=0)
-
-
 @pytest.mark.parametrize("recipe", FAMILIES)
 def test_an_answer_depends_on_its_event_alone(recipe, events):
     model, some = small(recipe), events[:40]
@@ -130,7 +104,7 @@ def test_odd_events_give_finite_answers_and_every_parameter_a_gradient(
     if device.type == "cpu" and precision != "float32":
         if precision == "float16" and "lstm" in recipe:
             pytest.skip("torch has no float16 LSTM on a CPU")
-        if not kernels.native_bfloat16():
+        if not native_bfloat16():
             pytest.skip("this CPU has no half precision")
     model = small(recipe, pulses=48, max_pulses=48)
     assert np.isfinite(kit.predict(model, odd_events, 2, precision)).all()

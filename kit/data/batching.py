@@ -22,3 +22,10 @@ def length_sorted_batches(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:
         batches.append(order[start : start + size])
         start += size
     return batches
+
+
+def coarse(lengths: np.ndarray | int) -> np.ndarray:
+    """Round up by at most an eighth. Libraries tune and keep a kernel for every shape that they
+    meet, so shuffled batches are far cheaper in a few dozen shapes than in hundreds."""
+    step = 2 ** np.maximum(np.frexp(lengths)[1] - 4, 0)
+    return -(-np.asarray(lengths, np.int64) // step) * step

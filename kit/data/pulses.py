@@ -46,12 +46,16 @@ def make_batch(
     seed: int = 0,
     draw: int = 0,
     device: torch.device | str = "cpu",
+    coarsely: bool = False,
 ) -> PulseBatch:
-    """The events `rows` (default: all) with at most `cap` pulses each (default: as in training)."""
+    """The events `rows` (default: all) with at most `cap` pulses each (default: as in training).
+
+    `coarsely` pads them to one of the few lengths by which a `Stream` sorts.
+    """
     rows = np.arange(len(events)) if rows is None else rows
     if inputs.selection == "first-light" and not events.one_per_sensor:
         events, rows = inputs.candidates(events[rows]), np.arange(len(rows))
-    chosen = sample_pulses(events, rows, cap or inputs.pulses, inputs.selection, seed, draw)
+    chosen = sample_pulses(events, rows, cap or inputs.pulses, inputs.selection, seed, draw, coarsely)
     counts = np.maximum(events.offsets[rows + 1] - events.offsets[rows], 1)
     lengths = np.minimum(counts, chosen.shape[1])
 

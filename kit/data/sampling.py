@@ -3,6 +3,7 @@
 import numba
 import numpy as np
 
+from kit.data.batching import coarse
 from kit.data.events import Events
 
 
@@ -13,6 +14,7 @@ def sample_pulses(
     selection: str = "uniform",
     seed: int = 0,
     draw: int = 0,
+    coarsely: bool = False,
 ) -> np.ndarray:
     """A row of pulse positions for each of the events `rows`, in time order, padded with -1.
 
@@ -20,7 +22,7 @@ def sample_pulses(
     pulses whichever events stand beside it.
     """
     longest = (events.offsets[rows + 1] - events.offsets[rows]).max(initial=1)
-    chosen = np.full((len(rows), min(cap, longest)), -1)
+    chosen = np.full((len(rows), min(cap, int(coarse(longest)) if coarsely else longest)), -1)
     key = np.uint64((int(seed) * 0x9E3779B97F4A7C15 + int(draw) * 0xD1B54A32D192ED03) % 2**64)
     ranked = selection != "uniform"
     _sample(events.offsets, events.auxiliary, rows, events.event_id[rows], ranked, key, chosen)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kit.data.batching import length_sorted_batches
+from kit.data.batching import coarse, length_sorted_batches
 from kit.errors import KitError
 
 
@@ -56,5 +56,5 @@ class Stream:
     def _batches(self, part: Any, rng: np.random.Generator) -> list[np.ndarray]:
         lengths = self.lengths(part, rng)
         rows = rng.permutation(np.flatnonzero(lengths))
-        batches = length_sorted_batches(lengths[rows], self.tokens)
+        batches = length_sorted_batches(coarse(lengths[rows]), self.tokens)
         return [rows[batches[i]] for i in rng.permutation(len(batches))]

@@ -15,11 +15,9 @@ from kit.data.geometry import Geometry
 from kit.data.pulses import make_batch
 from kit.directions import turn
 from kit.errors import KitError, require_positive
-from kit.hardware import Device, autocast, choose_devices, choose_precision, token_budget, workers
+from kit.hardware import Device, autocast, choose_devices, choose_precision, cpu_workers, token_budget, workers
+from kit.kernels.linear import constant_weights
 from kit.models.base import Model
-
-# Cores that each take whole batches never wait for one another. More would queue for the GIL.
-CPU_WORKERS = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -58,8 +56,7 @@ class Runner:
         self.dtype = choose_precision(precision, devices[0])
         self.tokens = tokens or token_budget(devices[0], model.batch_scale)
         self.replicas = [(_placed(model, device), device) for device in devices]
-        if devices[0].type == "cpu":
-            self.replicas *= min(torch.get_num_threads(), CPU_WORKERS)
+        self.replicas *= cpu_workers(devices[0])
         self._threads = workers(len(self.replicas), torch.get_num_threads())
         self._paces: deque[float] = deque(maxlen=25)
 
@@ -89,7 +86,7 @@ class Runner:
         vectors, reached = np.zeros((len(rows), 3), np.float32), np.zeros(len(rows), bool)
 
         def work(model: Model, device: torch.device) -> None:
-            with torch.no_grad(), autocast(device, self.dtype):
+            with torch.no_grad(), autocast(device, self.dtype), constant_weights():
                 while (start := time.monotonic()) < until:
                     try:
                         places = queue.popleft()

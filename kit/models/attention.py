@@ -1,21 +1,18 @@
-"""The transformer block that ISeeCube and IceMix share."""
+"""The transformer block that all the kit's transformers share."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kit.data.pulses import PulseBatch
 from kit.errors import KitError, require_one_of
-from kit.models.kernels import attention
-from kit.models.layers import Linear
+from kit.kernels.attention import Keys, attention
+from kit.models.layers import Linear, Norm
 
 
-def padding_bias(batch: PulseBatch, in_front: int) -> Tensor | None:
-    """(events, 1, 1, tokens), to add to the logits: -inf on padding. None if there is none."""
-    if not batch.padded:
-        return None
-    bias = torch.where(batch.mask, 0.0, -torch.inf)
-    return F.pad(bias, (in_front, 0))[:, None, None]
+def real_keys(batch: PulseBatch, in_front: int = 0) -> Keys:
+    """An event's pulses and the tokens in front of them, but not its padding."""
+    lengths = batch.lengths + in_front if batch.padded else None
+    return Keys(in_front + batch.features.shape[1], lengths)
 
 
 class Block(nn.Module):
@@ -39,20 +36,20 @@ class Block(nn.Module):
         if heads < 1 or width % heads:
             raise KitError(f"A width of {width} cannot be split into {heads} heads.")
         self.heads, self.post_norm = heads, norm == "post"
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm1, self.norm2 = Norm(width, not self.post_norm), Norm(width, not self.post_norm)
         self.qkv, self.project = Linear(width, 3 * width, bias=qkv_bias), Linear(width, width)
         self.up, self.down = Linear(width, hidden, "gelu"), Linear(hidden, width)
-        self.inner1 = nn.LayerNorm(width) if norm == "sub" else nn.Identity()
-        self.inner2 = nn.LayerNorm(hidden) if norm == "sub" else nn.Identity()
+        self.inner1 = Norm(width) if norm == "sub" else nn.Identity()
+        self.inner2 = Norm(hidden) if norm == "sub" else nn.Identity()
         self.scale1 = nn.Parameter(torch.ones(width)) if layer_scale else None
         self.scale2 = nn.Parameter(torch.ones(width)) if layer_scale else None
 
-    def forward(self, x: Tensor, bias: Tensor | None, first_only: bool = False) -> Tensor:
+    def forward(self, x: Tensor, keys: Keys, first_only: bool = False) -> Tensor:
         """With `first_only`, compute just the class token's row: all that the last block owes."""
         q, k, v = self.split_heads(x)
         if first_only:
-            x, q, bias = x[:, :1], q[:, :, :1], None if bias is None else bias[:, :, :1]
-        return self.finish(x, attention(q, k, v, bias))
+            x, q = x[:, :1], q[:, :, :1]
+        return self.finish(x, attention(q, k, v, keys))
 
     def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each (events, heads, tokens, head size)."""

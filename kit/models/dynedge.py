@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from kit.data.inputs import Inputs
 from kit.data.pulses import PulseBatch
 from kit.errors import require_positive
+from kit.kernels.linear import linear
+from kit.kernels.messages import messages
 from kit.models.base import register
 from kit.models.heads import Network, make_head
-from kit.models.kernels import ACTIVATIONS, add_up, linear
 from kit.models.layers import Linear, mlp, pool
 from kit.models.neighbours import nearest_neighbours
 
@@ -28,12 +29,8 @@ class EdgeConv(nn.Module):
         a, b = self.first.weight.chunk(2, dim=1)
         x = x.flatten(0, 1)
         own, theirs = linear(x, a - b, self.first.bias), linear(x, b, None)
-        edges = theirs.index_select(0, neighbours.flatten()).view(len(neighbours), *own.shape)
-        edges = edges + own if edges.requires_grad else edges.add_(own)
-        activate, _ = ACTIVATIONS[self.first.activation]
-        messages = self.second(activate(edges)).view(*neighbours.shape, -1)
-        # Every pulse has k places, so a plain sum does what a scatter would.
-        return add_up(messages if real is None else messages * real[..., None])
+        second = self.second.weight, self.second.bias, self.second.activation
+        return messages(own, theirs, neighbours, real, *second)
 
 
 @register("dynedge")

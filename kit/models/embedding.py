@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kit.errors import KitError
-from kit.models.layers import Linear
+from kit.models.layers import Linear, Norm
 
 
 def fourier(values: Tensor, size: int) -> Tensor:
@@ -25,7 +25,7 @@ class FourierEmbedding(nn.Module):
         self.size = size
         self.auxiliary = nn.Embedding(2, size // 2)
         self.first = Linear(6 * size, hidden)
-        self.norm = nn.LayerNorm(hidden)
+        self.norm = Norm(hidden)
         self.second = Linear(hidden, width)
 
     def forward(self, features: Tensor, counts: Tensor) -> Tensor:

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from kit.data.inputs import Inputs
 from kit.data.pulses import PulseBatch
 from kit.errors import KitError, require_positive
-from kit.models.attention import Block, padding_bias
+from kit.models.attention import Block, real_keys
 from kit.models.base import register
 from kit.models.embedding import FourierEmbedding, PlainEmbedding, fourier
 from kit.models.heads import Network, make_head
 
 PAIRS_AT_ONCE = 1 << 20  # each holds a head's worth of numbers, so long events go a few at a time
 # How far light flies in one unit of the time feature, in units of the position features.
-LIGHT_SPEEDS = {"published": 18.0, "centred": 1.2}
+LIGHT_SPEEDS = {"published": 18.0, "centred": 1.2, "fitted": 1.2}
 
 
 @register("icemix")
@@ -55,17 +55,17 @@ class IceMix(Network):
         self.head = make_head(head, [width, *head_widths], "gelu")
 
     def summarise(self, batch: PulseBatch) -> Tensor:
-        x, mask = self.embed(batch.features, batch.counts).float(), padding_bias(batch, 0)
-        step = max(PAIRS_AT_ONCE // x.shape[1] ** 2, 1)
+        x, keys = self.embed(batch.features, batch.counts).float(), real_keys(batch)
+        mask, step = keys.added, max(PAIRS_AT_ONCE // x.shape[1] ** 2, 1)
         x = torch.cat([
             self._relative(x[rows], batch.features[rows], None if mask is None else mask[rows])
             for rows in (slice(start, start + step) for start in range(0, len(x), step))
         ])  # fmt: skip
         for block in self.pulse_blocks[self.relative_blocks :]:
-            x = block(x, mask)
-        x, mask = torch.cat([self.token.expand(len(x), 1, -1), x], dim=1), padding_bias(batch, 1)
+            x = block(x, keys)
+        x, keys = torch.cat([self.token.expand(len(x), 1, -1), x], dim=1), real_keys(batch, 1)
         for block in self.blocks:
-            x = block(x, mask, first_only=block is self.blocks[-1])
+            x = block(x, keys, first_only=block is self.blocks[-1])
         return x[:, 0]
 
     def _relative(self, x: Tensor, features: Tensor, mask: Tensor | None) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from kit.data.inputs import Inputs
 from kit.data.pulses import PulseBatch
 from kit.errors import KitError, require_positive
-from kit.models.attention import Block, padding_bias
+from kit.kernels.attention import Keys
+from kit.models.attention import Block, real_keys
 from kit.models.base import register
 from kit.models.embedding import FourierEmbedding, PlainEmbedding
 from kit.models.heads import Network, make_head
@@ -74,19 +75,19 @@ class ISeeCube(Network):
     def summarise(self, batch: PulseBatch) -> Tensor:
         x = self._embed(batch)
         x = torch.cat([self.tokens.expand(len(x), -1, -1), x], dim=1)
-        mask = None if self.attend_to_padding else padding_bias(batch, len(self.tokens))
-        bias = mask
+        real = real_keys(batch, len(self.tokens))
+        keys = plain = Keys(x.shape[1], None) if self.attend_to_padding else real
         if self.bias is not None:
             buckets = distance_buckets(x.shape[1], x.device)
-            bias = F.embedding(buckets, self.bias).permute(2, 0, 1).contiguous()[None]
-            bias = bias if mask is None else bias + mask
+            bias = F.embedding(buckets, self.bias).permute(2, 0, 1).contiguous()
+            keys = Keys(plain.count, plain.lengths, bias)
         for number, (encoder, norm) in enumerate(zip(self.encoders, self.norms, strict=True), 1):
             y, blocks = x, list(encoder.children())
             last = blocks[-1] if number == len(self.encoders) else None
             for block in blocks:
-                y = block(y, bias, first_only=block is last)
+                y = block(y, keys, first_only=block is last)
             x = norm(y) if len(self.encoders) == 1 else x[:, : y.shape[1]] + norm(y)
-            bias = mask
+            keys = plain
         return x[:, 0]
 
     def _embed(self, batch: PulseBatch) -> Tensor:

@@ -8,20 +8,10 @@ from torch import Tensor, nn
 from kit.data.inputs import Inputs
 from kit.data.pulses import PulseBatch
 from kit.errors import require_positive
+from kit.kernels.recurrence import recur
 from kit.models.base import register
 from kit.models.heads import Network, make_head
-from kit.models.layers import Linear, pool, push_padding
-
-
-def reverse(x: Tensor, batch: PulseBatch) -> Tensor:
-    """Reverse each event's real pulses, and leave its padding at the end."""
-    if not batch.padded:
-        return x.flip(1)
-    events, pulses, _ = x.shape
-    place = torch.arange(pulses, device=x.device)
-    source = torch.where(batch.mask, batch.lengths[:, None] - 1 - place, place)
-    source = source + pulses * torch.arange(events, device=x.device)[:, None]
-    return x.flatten(0, 1).index_select(0, source.flatten()).view(x.shape)
+from kit.models.layers import Linear, pool
 
 
 class BothWays(nn.Module):
@@ -33,8 +23,8 @@ class BothWays(nn.Module):
         self.backwards = nn.LSTM(width, out, batch_first=True)
 
     def forward(self, x: Tensor, batch: PulseBatch) -> Tensor:
-        backwards = reverse(self.backwards(reverse(x, batch))[0], batch)
-        return torch.cat([self.forwards(x)[0], backwards], dim=-1)
+        forwards = recur(self.forwards, x, batch.lengths, backwards=False)
+        return torch.cat([forwards, recur(self.backwards, x, batch.lengths, backwards=True)], -1)
 
 
 @register("lstm")
@@ -71,7 +61,7 @@ class LSTM(Network):
     def attention_weights(self, states: Tensor, batch: PulseBatch) -> Tensor:
         """(events, pulses): each pulse's share of the summary."""
         assert self.attention is not None, "this LSTM was built without attention"
-        return push_padding(self.attention(states).float(), batch, -torch.inf)[..., 0].softmax(1)
+        return self.attention(states)[..., 0].float().where(batch.mask, -torch.inf).softmax(1)
 
     def summarise(self, batch: PulseBatch) -> Tensor:
         states = self.states(batch)

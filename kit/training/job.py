@@ -15,9 +15,9 @@ from kit.data.pulses import make_batch
 from kit.data.splits import Split
 from kit.data.stream import Plan, Stream
 from kit.directions import score
-from kit.hardware import choose_precision, token_budget
+from kit.hardware import choose_precision, cpu_workers, token_budget
 from kit.inference.predict import predict
-from kit.models.base import Model
+from kit.models.base import BUILT_IN, Model
 from kit.models.files import describe, save
 from kit.training.checkpoint import BEST, Progress, load_checkpoint, save_checkpoint
 from kit.training.learner import Learner
@@ -28,7 +28,6 @@ from kit.training.recipes import Recipe
 from kit.training.runs import run_folder
 
 UNRELATED_KEPT = 0.25  # simulated events with a random label teach only when to be unsure
-TYPICAL_PULSES = 64
 BATCHES_PER_STEP = 3  # at least, so that every step mixes dim and bright events
 
 
@@ -49,9 +48,13 @@ class Job:
         settings, device = self.recipe.settings, self.ranks.device
         self.dtype = choose_precision(self.precision, device)
         self._loss = make_loss(settings.loss, self.model)
-        self.learner = Learner(self.model, self.loss, settings, self.ranks, self.dtype, self.fresh)
-        mixed = max(settings.step_events * TYPICAL_PULSES // BATCHES_PER_STEP, 1)
-        budget = token_budget(device, self.model.batch_scale)
+        hands = cpu_workers(device) if self.model.architecture in BUILT_IN else 1
+        self.learner = Learner(
+            self.model, self.loss, settings, self.ranks, self.dtype, self.fresh, hands
+        )
+        typical = 32 if self.model.inputs.selection == "first-light" else 64  # pulses an event
+        mixed = max(settings.step_events * typical // BATCHES_PER_STEP, 1)
+        budget = token_budget(device, self.model.batch_scale * hands)
         small = sum(parameter.numel() for parameter in self.model.parameters()) < 500_000
         affordable = 50_000 if device.type != "cpu" else 6_000 if small else 2_000
         resolved = {
@@ -87,7 +90,7 @@ class Job:
 
     def loss(self, model: Any, plan: Plan) -> Tensor:
         seed, device = self.recipe.settings.seed, self.ranks.device
-        batch = make_batch(plan.part, model.inputs, plan.rows, None, seed, plan.epoch, device)
+        batch = make_batch(plan.part, model.inputs, plan.rows, None, seed, plan.epoch, device, True)
         return self._loss(model, batch)
 
     def score(self, model: Any) -> float:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kit.data.stream import Plan
-from kit.hardware import autocast
+from kit.hardware import autocast, workers
 from kit.training.optimizers import make_optimizers
 from kit.training.ranks import Ranks
 from kit.training.settings import Settings
@@ -19,7 +19,11 @@ Loss = Callable[[nn.Module, Plan], Tensor]  # builds the planned batch, and sums
 
 
 class Learner:
-    """`fresh` marks, by parameter name, the entries that a grown model's parent did not have."""
+    """`fresh` marks, by parameter name, the entries that a grown model's parent did not have.
+
+    With several `hands`, threads share each batch as ranks do. That suits a CPU, and a model that
+    neither draws random numbers nor keeps running statistics.
+    """
 
     def __init__(
         self,
@@ -29,6 +33,7 @@ class Learner:
         ranks: Ranks,
         dtype: torch.dtype,
         fresh: dict[str, Tensor] | None = None,
+        hands: int = 1,
     ) -> None:
         self.model = model.to(ranks.device).train()
         self.average = copy.deepcopy(model).to(ranks.device).eval().requires_grad_(False)
@@ -40,11 +45,13 @@ class Learner:
         self.fresh = {name: mask.to(ranks.device) for name, mask in (fresh or {}).items()}
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.pieces = 1  # how many parts each batch is cut into; doubles when memory runs out
+        self.twins = [model, *(_twin(model) for _ in range(hands - 1))]
 
     def step(self, plans: list[Plan], number: int, rate: float, frozen: bool) -> Tensor:
         """Learn from these batches. Returns their mean loss, still on the device."""
-        for name, parameter in self.parameters.items():
-            parameter.requires_grad_(not frozen or name in self.fresh)
+        for twin in self.twins:
+            for name, parameter in twin.named_parameters():
+                parameter.requires_grad_(name in (self.fresh if frozen else self.parameters))
         # Seeding each step makes dropout the same in a resumed run as in an unbroken one.
         torch.manual_seed(hash((self.settings.seed, number, self.ranks.rank)))
         while (loss := self._gradients(plans)) is None:
@@ -75,16 +82,28 @@ class Learner:
 
     def _gradients(self, plans: list[Plan]) -> Tensor | None:
         """Accumulate this rank's share of every batch; None if memory ran out."""
+        if (hands := len(self.twins)) == 1:
+            return self._accumulate(plans, 0)
+        pool = workers(hands, torch.get_num_threads())
+        losses = list(pool.map(lambda hand: self._accumulate(plans, hand), range(hands)))
+        for twin in self.twins[1:]:
+            for own, other in zip(self.model.parameters(), twin.parameters(), strict=True):
+                if other.grad is not None:
+                    own.grad = other.grad if own.grad is None else own.grad.add_(other.grad)
+        done = [loss for loss in losses if loss is not None]
+        return torch.stack(done).sum() if len(done) == hands else None
+
+    def _accumulate(self, plans: list[Plan], hand: int) -> Tensor | None:
         # Dividing by the whole step's items, not each batch's, weighs a long item like a short one.
         items = sum(len(plan.rows) for plan in plans)
-        total = torch.zeros((), device=self.ranks.device)
-        self.model.zero_grad()
+        model, total = self.twins[hand], torch.zeros((), device=self.ranks.device)
+        model.zero_grad()
         for plan in plans:
-            share = plan.rows[self.ranks.rank :: self.ranks.size]
+            share = plan.rows[self.ranks.rank :: self.ranks.size][hand :: len(self.twins)]
             for rows in np.array_split(share, min(self.pieces, len(share))) if len(share) else []:
                 try:
                     with autocast(self.ranks.device, self.dtype):
-                        loss = self.loss(self.model, plan._replace(rows=rows)) / items
+                        loss = self.loss(model, plan._replace(rows=rows)) / items
                     self.scaler.scale(loss).backward()
                 except torch.OutOfMemoryError:
                     if len(rows) == 1:
@@ -142,3 +161,9 @@ class Learner:
         if values["scaler"]:
             self.scaler.load_state_dict(values["scaler"])
         self.pieces = values["pieces"]
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """The same weights in the same memory, with gradients of its own."""
+    shared = {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, shared)

@@ -5,10 +5,10 @@ BIN := .venv/bin
 KAGGLE := .rehearsal/kaggle
 READY := .venv/ready
 
-.PHONY: submit test test-notebooks lint notebooks rehearse benchmark weights
+.PHONY: submit test test-notebooks lint notebooks rehearse benchmark weights weights-rna
 
 # make submit [DATA=folder] [WEIGHTS=file-or-folder]. Without DATA: found, or else simulated.
-export DATA WEIGHTS BUNDLE
+export DATA WEIGHTS BUNDLE GEOMETRY
 CHOICES := $${DATA:+--data "$$DATA"} $${WEIGHTS:+--weights "$$WEIGHTS"}
 submit: $(READY)
 	@$(BIN)/kit submit $(CHOICES) --out submission/submission.csv
@@ -38,8 +38,12 @@ benchmark: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # Train the shipped members again, into runs/shipped. It resumes if it is interrupted.
+# GEOMETRY=sensor_geometry.csv names the surveyed geometry.
 weights: $(READY)
 	$(BIN)/python scripts/train_shipped.py runs/shipped
+
+weights-rna: $(READY)
+	$(BIN)/python scripts/train_rna.py runs/shipped-rna
 
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -40,17 +40,18 @@ _MODULES = {
     "inference.submit": ["submit"],
     "bundling.bundle": ["bundle"],
 }
+_PACKAGES = ("plots", "rna")
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOME)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plots":
-        return importlib.import_module("kit.plots")
+    if name in _PACKAGES:
+        return importlib.import_module(f"kit.{name}")
     if name not in _HOME:
         raise AttributeError(f"module 'kit' has no attribute {name!r}")
     return getattr(importlib.import_module(f"kit.{_HOME[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "plots"]
+    return [*__all__, *_PACKAGES]

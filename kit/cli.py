@@ -11,6 +11,26 @@ import typer
 from typer import Argument, Option
 
 import kit
+from kit import cli_rna
+from kit.cli_options import (
+    Changes,
+    Code,
+    Data,
+    Device,
+    EnsembleOut,
+    Init,
+    Json,
+    Limit,
+    Members,
+    Minutes,
+    ModelOut,
+    Precision,
+    Resume,
+    Seed,
+    Steps,
+    Weights,
+    parse_changes,
+)
 from kit.errors import KitError
 
 app = typer.Typer(
@@ -20,28 +40,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-
-def _import_code(files: list[Path] | None) -> list[Path] | None:
-    for file in files or []:
-        kit.import_code(file)
-    return files
-
-
-Data = Annotated[
-    Path | None, Option(help="A folder in the competition's layout. Default: found, or simulated.")
-]
-Weights = Annotated[
-    str | None, Option(help="A model file, an ensemble's folder or 'linefit'. Default: shipped.")
-]
-Code = Annotated[
-    list[Path] | None, Option(help="A module that registers your model.", callback=_import_code)
-]
-Precision = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Seed = Annotated[int, Option(help="Seeds the random choices.")]
-Limit = Annotated[int | None, Option(help="Use at most this many events.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+app.add_typer(cli_rna.app, name="rna")
 
 
 def _show(call: Callable[[], Any], as_json: bool) -> None:
@@ -101,9 +100,10 @@ def simulate(
     seed: Seed = 0,
     geometry: Annotated[Path | None, Option(help="A sensor_geometry.csv.")] = None,
     file_events: Annotated[int | None, Option(help="Events in each batch file.")] = None,
+    varied: Annotated[bool, Option("--varied", help="Vary mix and detector, to train on.")] = False,
 ) -> None:
     """Write simulated events in the competition's layout."""
-    data = kit.simulate(folder, train_events, test_events, seed, geometry, file_events)
+    data = kit.simulate(folder, train_events, test_events, seed, geometry, file_events, varied)
     print(f"Wrote {train_events:,} train and {test_events:,} test {data} to {data.path}")
 
 
@@ -120,16 +120,14 @@ def recipes() -> None:
 @app.command()
 def train(
     recipe: Annotated[str, Argument(help="See `kit recipes`; or finetune, or your own model.")],
-    out: Annotated[Path, Option(help="The model file. Checkpoints go beside it, in NAME.run.")],
+    out: ModelOut,
     data: Data = None,
-    minutes: Annotated[float | None, Option(help="Bounds this run; alone, the schedule.")] = None,
-    steps: Annotated[int | None, Option(help="The schedule's length.")] = None,
-    init: Annotated[Path | None, Option(help="Start from this model's weights.")] = None,
-    resume: Annotated[Path | None, Option(help="Go on from the checkpoint in this folder.")] = None,
+    minutes: Minutes = None,
+    steps: Steps = None,
+    init: Init = None,
+    resume: Resume = None,
     batches: Annotated[str | None, Option(help="Such as 1-100. Default: all not held out.")] = None,
-    changes: Annotated[
-        list[str] | None, Option("--set", help="NAME=VALUE, such as layers=5; repeatable.")
-    ] = None,
+    changes: Changes = None,
     processes: Annotated[int, Option(help="Train on this many GPUs (or CPU ranks).")] = 1,
     precision: Precision = "auto",
     device: Device = "auto",
@@ -141,25 +139,14 @@ def train(
     given |= {"processes": processes, "precision": precision, "device": device, "seed": seed}
     from kit.training.ranks import leave
 
-    kit.train(recipe, data, out=out, **given | dict(map(_change, changes or [])))
+    kit.train(recipe, data, out=out, **given | parse_changes(changes))
     leave()
-
-
-def _change(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    name = name.strip().replace("-", "_")
-    if not equals or name in ("recipe", "data", "out"):
-        raise KitError(f"--set takes a recipe's NAME=VALUE, such as layers=5, not {text!r}.")
-    try:
-        return name, json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return name, value
 
 
 @app.command()
 def blend(
-    files: Annotated[list[Path], Argument(help="Model files, or folders of them.")],
-    out: Annotated[Path, Option(help="The ensemble's folder.")],
+    files: Members,
+    out: EnsembleOut,
     data: Data = None,
     keep: Annotated[int, Option(help="The most members to keep.")] = 6,
     method: Annotated[str, Option(help="powell, mean, least-squares, vote or stack.")] = "powell",

@@ -94,7 +94,8 @@ def writing(path: Path) -> Iterator[Path]:
 def writing_folder(folder: PathLike, kind: str) -> Iterator[Path]:
     """Like `writing`, for a whole folder."""
     folder = output_folder(folder, kind)
-    new, old = temporary_name(folder), temporary_name(folder)
+    new = temporary_name(folder)
+    old = folder.with_name(f"{folder.name}.replaced{new.suffixes[-2]}")  # in sight, after a kill
     new.mkdir(parents=True)
     try:
         yield new

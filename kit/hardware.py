@@ -1,5 +1,6 @@
 """Choose the device, the precision and the batch size for this machine."""
 
+import copy
 import ctypes
 import os
 import platform
@@ -88,6 +89,18 @@ def full_precision(tensor: torch.Tensor) -> torch.autocast:
 def cpu_workers(device: torch.device) -> int:
     """Cores that each take whole batches never wait for one another."""
     return min(torch.get_num_threads(), CPU_WORKERS) if device.type == "cpu" else 1
+
+
+def placed(
+    model: torch.nn.Module, devices: list[torch.device]
+) -> list[tuple[torch.nn.Module, torch.device]]:
+    """A model that is ready to predict for each worker. The caller's own stays as it was."""
+    replicas = []
+    for device in devices:
+        ready = not model.training and all(p.device == device for p in model.parameters())
+        replica = model if ready else copy.deepcopy(model).to(device).eval()
+        replicas += [(replica, device)] * cpu_workers(device)
+    return replicas
 
 
 @cache

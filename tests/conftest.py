@@ -122,6 +122,14 @@ def ensemble(members, data, tmp_path_factory):
     return kit.blend(members, data, out=tmp_path_factory.mktemp("blend"), caps=[64]).folder
 
 
+@pytest.fixture(scope="session")
+def hairpins(tmp_path_factory):
+    from kit.rna.synthetic import find_files, write_hairpins
+
+    write_hairpins(folder := tmp_path_factory.mktemp("hairpins"), train=200, test=12)
+    return find_files(folder)
+
+
 def run_kit(*arguments, **options):
     command = [sys.executable, "-m", "kit", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)

@@ -13,15 +13,15 @@ from kit.files import PACKAGE, packaged
 
 TRAVELLING = {
     "weights": ("*.safetensors", "ensemble.json", "*.md"),
+    "weights/rna": ("*.safetensors", "ensemble.json", "*.md"),
     "notebooks": ("*.ipynb",),
     "submission": ("*-metadata.json",),
 }
 
 
 def kit_wheel(folder: Path) -> None:
-    files = {
-        f"kit/{p.relative_to(PACKAGE).as_posix()}": p.read_bytes() for p in PACKAGE.rglob("*.py")
-    }
+    code = [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.npz")]
+    files = {f"kit/{path.relative_to(PACKAGE).as_posix()}": path.read_bytes() for path in code}
     for name, patterns in TRAVELLING.items():
         found = (path for pattern in patterns for path in packaged(name).glob(pattern))
         files |= {f"kit/{name}/{path.name}": path.read_bytes() for path in found}

@@ -18,6 +18,7 @@ TYPES: Types = {
     "auxiliary": np.bool_,
 }
 EXACT_IN_FLOAT32 = 2**24
+MAX_PULSES = 5_000_000  # in one event; 45 times the most in the competition's first batch
 
 
 def check_batch(path: Path) -> None:
@@ -49,6 +50,11 @@ def read_batch(path: Path, event_id: np.ndarray, geometry: Geometry) -> Events:
         pulses = [column[order] for column in pulses]
         ids, counts = np.unique(owner, return_counts=True)
 
+    if counts.max(initial=0) > MAX_PULSES:
+        raise KitError(
+            f"{path}: event {ids[counts.argmax()]} has {counts.max():,} pulses, and the kit takes "
+            f"at most {MAX_PULSES:,}. Is the column event_id right?"
+        )
     run = positions(event_id, ids)
     if len(ids) and len(event_id) and (run < 0).all():
         raise KitError(f"{path} holds none of the events that the meta file lists for it.")

@@ -33,7 +33,7 @@ def add_guesses(events: Events, rows: np.ndarray, chosen: np.ndarray, out: np.nd
 def _against(guess: np.ndarray, hits: np.ndarray, i: int) -> tuple[float, float, float, Triple]:
     """A hit's delay, its distance along and from the source, and its unit bearing from there.
 
-    A guess is (x, y, z, time, heading); a point's heading is zero. A hit is (x, y, z, time, charge).
+    A guess is (x, y, z, time, heading); a point's heading is zero. A hit ends in its charge.
     """
     x, y, z = hits[i, 0] - guess[0], hits[i, 1] - guess[1], hits[i, 2] - guess[2]
     ahead = x * guess[4] + y * guess[5] + z * guess[6]

@@ -87,7 +87,7 @@ def _reduce(
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
-def _is_near(anchors: np.ndarray, count: int, xyz: np.ndarray, here: int, now: float) -> bool:
+def _is_near(anchors: np.ndarray, count: int, xyz: np.ndarray, here: int, now: np.float32) -> bool:
     if not anchors[3, 0] - NEAR_NS < now < anchors[3, count - 1] + NEAR_NS:
         return False
     x, y, z, near = xyz[here, 0], xyz[here, 1], xyz[here, 2], 0

@@ -55,7 +55,9 @@ def make_batch(
     rows = np.arange(len(events)) if rows is None else rows
     if inputs.selection == "first-light" and not events.one_per_sensor:
         events, rows = inputs.candidates(events[rows]), np.arange(len(rows))
-    chosen = sample_pulses(events, rows, cap or inputs.pulses, inputs.selection, seed, draw, coarsely)
+    chosen = sample_pulses(
+        events, rows, cap or inputs.pulses, inputs.selection, seed, draw, coarsely
+    )
     counts = np.maximum(events.offsets[rows + 1] - events.offsets[rows], 1)
     lengths = np.minimum(counts, chosen.shape[1])
 

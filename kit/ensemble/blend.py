@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from kit.data.folder import COMPETITION, DataFolder
-from kit.data.inputs import MAX_CAP
 from kit.directions import score
 from kit.ensemble.file import save_ensemble
 from kit.ensemble.lab import KEEP, METHODS, Lab, load_candidates
@@ -60,9 +59,9 @@ def blend(
     """
     require_one_of("method", method, METHODS)
     require_positive(keep=keep, seconds_per_million=seconds_per_million)
-    files = list(files)
-    caps = [MAX_CAP] if options.get("caps") is None else options["caps"]
-    models = load_candidates(files, caps, options.get("draws", DRAWS))
+    caps = options.pop("caps", None)
+    candidates = load_candidates(files, caps, options.pop("draws", DRAWS))
+    models = [c for c in candidates if caps is not None or c.pulses == c.model.inputs.max_pulses]
     folder = open_data(data) if data is not None or find_data() else None
     out = output_folder(out, "blend", folder.path if folder else None)
     if _needs_real_labels(models) and not _has_real_labels(folder):
@@ -72,7 +71,7 @@ def blend(
             )
         lab, ensemble = None, average(models, options.get("rotations", False))
     else:
-        lab = Lab(files, folder, **options)
+        lab = Lab(candidates, folder, **options)
         ensemble = lab.ensemble(method, keep, seconds_per_million)
     return Blend(save_ensemble(ensemble, out), ensemble, lab)
 

@@ -1,7 +1,5 @@
-"""An ensemble on disk: a flat folder of model files and ensemble.json."""
+"""What ensemble.json says of an ensemble for directions."""
 
-import json
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,12 +8,10 @@ import numpy as np
 
 from kit.data.splits import Selection
 from kit.ensemble.calibration import Curve
+from kit.ensemble.folder import copy_members, member_file, read_index, write_index
 from kit.ensemble.mix import Ensemble, Member
 from kit.errors import KitError
 from kit.files import PathLike, as_path, packaged, writing_folder
-
-FORMAT = 1
-INDEX = "ensemble.json"
 
 Weights = Ensemble | PathLike | None
 
@@ -36,26 +32,10 @@ def load_ensemble(weights: Weights = None) -> Ensemble:
     if not path.is_dir() and path.suffix != ".json":
         model = load(path)
         return Ensemble([Member(path, model, model.inputs.max_pulses)], [[1.0]])
-    path = path / INDEX if path.is_dir() else path
-    if not path.is_file():
-        raise KitError(
-            f"{path} is missing. Name one model file, or blend several with `kit blend`."
-        )
-    try:
-        return _parse(json.loads(path.read_bytes()), path.parent)
-    except KitError as error:
-        raise KitError(f"{path}: {error}") from error
-    except KeyError as error:
-        raise KitError(f"{path} lacks the entry {error}.") from error
-    except (ValueError, TypeError, AttributeError) as error:
-        raise KitError(f"{path} is not a valid ensemble file: {error}.") from error
+    return read_index(path, "icecube", _parse)
 
 
 def _parse(record: dict[str, Any], folder: Path) -> Ensemble:
-    if int(record["format"]) > FORMAT:
-        raise KitError(
-            f"its format is {record['format']} and this kit reads {FORMAT}; upgrade the kit."
-        )
     members = [_member(entry, folder) for entry in record["members"]]
     weights = [[float(weight) for weight in row] for row in record["weights"]]
     if not members or [len(row) for row in weights] != list(range(1, len(members) + 1)):
@@ -82,14 +62,14 @@ def _parse(record: dict[str, Any], folder: Path) -> Ensemble:
 def _member(entry: dict[str, Any], folder: Path) -> Member:
     from kit.models.files import load
 
-    name = entry["file"]
-    if Path(name).name != name or "\\" in name:
-        raise KitError(f"the member {name!r} must be a file in the ensemble's own folder.")
-    model = load(folder / name)
+    path = member_file(folder, entry["file"])
+    model = load(path)
     pulses, draws = int(entry["pulses"]), int(entry["draws"])
     if not (1 <= pulses <= model.inputs.max_pulses and 1 <= draws <= 1_000):
-        raise KitError(f"{name} takes 1 to {model.inputs.max_pulses} pulses and 1 to 1,000 draws.")
-    return Member(folder / name, model, pulses, draws, _curve(entry.get("lengths")))
+        raise KitError(
+            f"{path.name} takes 1 to {model.inputs.max_pulses} pulses and 1 to 1,000 draws."
+        )
+    return Member(path, model, pulses, draws, _curve(entry.get("lengths")))
 
 
 def _curve(record: dict[str, Any] | None) -> Curve | None:
@@ -108,17 +88,9 @@ def save_ensemble(ensemble: Ensemble, folder: PathLike) -> Path:
 
 
 def write_into(ensemble: Ensemble, folder: Path) -> None:
-    """Copy the members' files in, under names that an upload to Kaggle leaves alone."""
-    names: dict[Path, str] = {}
-    for path in dict.fromkeys(member.path for member in ensemble.members):
-        stem = "".join(c if c.isascii() and (c.isalnum() or c in "-_") else "_" for c in path.stem)
-        while (folder / f"{stem}.safetensors").exists():
-            stem += f"-{len(names) + 1}"
-        names[path] = f"{stem}.safetensors"
-        shutil.copyfile(path, folder / names[path])
+    names = copy_members([member.path for member in ensemble.members], folder)
     combiner = ensemble.combiner
     record = {
-        "format": FORMAT,
         "members": [
             {
                 "file": names[member.path],
@@ -134,4 +106,4 @@ def write_into(ensemble: Ensemble, folder: Path) -> None:
         "radius": ensemble.radius and ensemble.radius._asdict(),
         "combiner": combiner and {type(combiner).__name__.lower(): asdict(combiner)},
     }
-    (folder / INDEX).write_text(json.dumps(record, indent=1) + "\n")
+    write_index(folder, "icecube", record)

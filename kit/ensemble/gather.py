@@ -6,7 +6,8 @@ from typing import Any
 
 from kit.data.inputs import MAX_CAP
 from kit.ensemble.blend import blend
-from kit.ensemble.file import INDEX, Weights, shipped_weights
+from kit.ensemble.file import Weights, shipped_weights
+from kit.ensemble.folder import INDEX
 from kit.ensemble.lab import load_candidates
 from kit.ensemble.mix import average
 from kit.errors import KitError

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,11 @@ from kit.directions import angular_error, score
 from kit.ensemble.calibration import fit_lengths, fit_radius
 from kit.ensemble.candidates import Predictor
 from kit.ensemble.combiners import fit_stack, fit_vote
+from kit.ensemble.folder import model_files
 from kit.ensemble.mix import DRAWS, Ensemble, Member, equal_weights
 from kit.ensemble.weights import Metric, Stage, blended, eliminate, least_squares
 from kit.errors import KitError, require_one_of, require_positive
-from kit.files import PathLike, as_path
+from kit.files import PathLike
 from kit.inference.diagnostics import angle_errors, interval
 from kit.models.files import load
 from kit.sources import Data, open_data
@@ -29,21 +30,14 @@ def load_candidates(
     files: Iterable[PathLike], caps: Iterable[int] | None = None, draws: int = DRAWS
 ) -> list[Member]:
     """Each model at each cap that it can take; by default at its training cap and its largest."""
-    paths = [path for file in files for path in _model_files(as_path(file))]
-    if not paths:
-        raise KitError("There are no model files to blend.")
     wanted, candidates = [int(cap) for cap in (() if caps is None else caps)], []
     require_positive(draws=draws, caps=min(wanted, default=None))
-    for path in dict.fromkeys(paths):
+    for path in model_files(files):
         model = load(path)
         largest = model.inputs.max_pulses
         own = {min(cap, largest) for cap in wanted or (model.inputs.pulses, largest)}
         candidates += [Member(path, model, cap, int(draws)) for cap in sorted(own)]
     return candidates
-
-
-def _model_files(path: Path) -> list[Path]:
-    return sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
 
 
 def angular_metric(truth: np.ndarray) -> Metric:
@@ -66,7 +60,7 @@ class Lab:
 
     def __init__(
         self,
-        files: Iterable[PathLike],
+        files: Iterable[Any],  # model files and folders of them, or else ready candidates
         data: Data = None,
         *,
         caps: Iterable[int] | None = None,
@@ -79,7 +73,9 @@ class Lab:
         seed: int = 0,
     ) -> None:
         require_positive(events=events)
-        self.candidates, self.rotations = load_candidates(files, caps, draws), rotations
+        given, self.rotations = list(files), rotations
+        ready = given and all(isinstance(candidate, Member) for candidate in given)
+        self.candidates: list[Member] = given if ready else load_candidates(given, caps, draws)
         self.data = open_data(data)
         _, fit, report = split(self.data, [s for c in self.candidates for s in c.model.trained_on])
         if batches is not None:

@@ -1,10 +1,10 @@
 """The one path from `Events` to vectors, for every model."""
 
-import copy
 import time
 from collections import deque
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,15 @@ from kit.data.geometry import Geometry
 from kit.data.pulses import make_batch
 from kit.directions import turn
 from kit.errors import KitError, require_positive
-from kit.hardware import Device, autocast, choose_devices, choose_precision, cpu_workers, token_budget, workers
+from kit.hardware import (
+    Device,
+    autocast,
+    choose_devices,
+    choose_precision,
+    placed,
+    token_budget,
+    workers,
+)
 from kit.kernels.linear import constant_weights
 from kit.models.base import Model
 
@@ -55,8 +63,7 @@ class Runner:
         devices = choose_devices(device)
         self.dtype = choose_precision(precision, devices[0])
         self.tokens = tokens or token_budget(devices[0], model.batch_scale)
-        self.replicas = [(_placed(model, device), device) for device in devices]
-        self.replicas *= cpu_workers(devices[0])
+        self.replicas = placed(model, devices)
         self._threads = workers(len(self.replicas), torch.get_num_threads())
         self._paces: deque[float] = deque(maxlen=25)
 
@@ -85,7 +92,7 @@ class Runner:
         queue = deque(length_sorted_batches(lengths, self.tokens))
         vectors, reached = np.zeros((len(rows), 3), np.float32), np.zeros(len(rows), bool)
 
-        def work(model: Model, device: torch.device) -> None:
+        def work(model: torch.nn.Module, device: torch.device) -> None:
             with torch.no_grad(), autocast(device, self.dtype), constant_weights():
                 while (start := time.monotonic()) < until:
                     try:
@@ -112,7 +119,7 @@ class Runner:
         return float(np.median(list(self._paces) or [0])) / len(self.replicas)
 
     def _forward(
-        self, model: Model, device: torch.device, events: Events, rows: np.ndarray, draw: int
+        self, model: Any, device: torch.device, events: Events, rows: np.ndarray, draw: int
     ) -> np.ndarray:
         batch = make_batch(events, self.inputs, rows, self.pulses, self.seed, draw, device)
         size = batch.features[..., 0].numel()
@@ -128,11 +135,6 @@ class Runner:
             self.tokens = size * 2 // 3  # so that later batches need not fail first
         halves = np.array_split(rows, 2)  # out here, the failed attempt's tensors are free again
         return np.concatenate([self._forward(model, device, events, half, draw) for half in halves])
-
-
-def _placed(model: Model, device: torch.device) -> Model:
-    here = all(parameter.device == device for parameter in model.parameters())
-    return model if here and not model.training else copy.deepcopy(model).to(device).eval()
 
 
 class Average:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kit.kernels.numbers import ONE, ZERO, array, exp, f32, loop, read, suits, stored
+from kit.kernels.numbers import ONE, ZERO, array, exp, f32, loop, read, stored, suits
 
 
 @dataclass

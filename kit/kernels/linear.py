@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kit.kernels.numbers import ONE, ZERO, array, f32, loop, read, suits, working_type, stored
+from kit.kernels.numbers import ONE, ZERO, array, f32, loop, read, stored, suits, working_type
 
 SLOPES = {"none": 1.0, "relu": 0.0, "leaky_relu": 0.01}  # below zero
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

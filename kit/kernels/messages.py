@@ -15,7 +15,7 @@ from kit.kernels.linear import (
     product,
     weight_gradient,
 )
-from kit.kernels.numbers import ONE, ZERO, array, f32, loop, read, suits, stored
+from kit.kernels.numbers import ONE, ZERO, array, f32, loop, read, stored, suits
 
 EDGES_AT_ONCE = 2_048  # so that they stay in the cache from one step to the next
 
@@ -57,7 +57,11 @@ class _Messages(torch.autograd.Function):
         keep: bool,
     ) -> Tensor:
         (nodes, k), slope = graph.shape, f32(SLOPES[activation])
-        out, ready, bias = own.new_empty(nodes, len(weight)), packed(weight, own), bias.to(own.dtype)
+        out, ready, bias = (
+            own.new_empty(nodes, len(weight)),
+            packed(weight, own),
+            bias.to(own.dtype),
+        )
         ctx.pieces, ctx.slope, ctx.shape = [], slope, own.shape
         ctx.save_for_backward(graph, weight)
         arrays, total = (array(own), array(theirs), array(graph)), array(out)
@@ -88,7 +92,12 @@ class _Messages(torch.autograd.Function):
 
 @loop
 def _gather(
-    own: np.ndarray, theirs: np.ndarray, graph: np.ndarray, first: int, slope: float, out: np.ndarray
+    own: np.ndarray,
+    theirs: np.ndarray,
+    graph: np.ndarray,
+    first: int,
+    slope: float,
+    out: np.ndarray,
 ) -> None:
     for edge in range(len(out)):
         node, place = divmod(edge, graph.shape[1])
@@ -113,14 +122,21 @@ def _add_up(sent: np.ndarray, graph: np.ndarray, first: int, out: np.ndarray) ->
 
 @loop
 def _spread(
-    d_out: np.ndarray, sent: np.ndarray, graph: np.ndarray, first: int, slope: float, out: np.ndarray
+    d_out: np.ndarray,
+    sent: np.ndarray,
+    graph: np.ndarray,
+    first: int,
+    slope: float,
+    out: np.ndarray,
 ) -> None:
     for edge in range(len(out)):
         node, place = divmod(edge, graph.shape[1])
         real = f32(graph[first + node, place] != first + node)
         pull, value, row = d_out[first + node], sent[edge], out[edge]
         for i in range(len(row)):
-            row[i] = stored(read(pull[i]) * real * (ONE if read(value[i]) > ZERO else slope), row.dtype)
+            row[i] = stored(
+                read(pull[i]) * real * (ONE if read(value[i]) > ZERO else slope), row.dtype
+            )
 
 
 @loop

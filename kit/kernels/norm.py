@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kit.kernels.numbers import ONE, ZERO, array, f32, loop, read, suits, working_type, stored
+from kit.kernels.numbers import ONE, ZERO, array, f32, loop, read, stored, suits, working_type
 
 EPSILON = 1e-5
 

@@ -13,8 +13,9 @@ from kit.hardware import native_bfloat16
 ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
 
 # Sums may be reordered, but a NaN must stay one.
-OPTIONS = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
-loop = numba.njit(cache=True, nogil=True, **OPTIONS)
+FAST = {"reassoc", "contract", "arcp", "nsz"}
+loop = numba.njit(cache=True, nogil=True, fastmath=FAST, error_model="numpy")
+inline = numba.njit(inline="always", fastmath=FAST, error_model="numpy")
 
 f32 = np.float32  # one float64 constant would halve a loop's speed
 ZERO, ONE = f32(0), f32(1)
@@ -66,7 +67,7 @@ def _stored(value: Any, dtype: Any) -> Any:
     return rounded if dtype.dtype == numba.uint16 else plain
 
 
-@numba.njit(inline="always", **OPTIONS)
+@inline
 def exp(x: Any) -> Any:
     """2^n e^r with a small r, for which a short series is exact to float32's precision."""
     x = f32(-60) if x < f32(-60) else f32(60) if x > f32(60) else x  # products stay normal numbers

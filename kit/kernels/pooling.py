@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kit.kernels.numbers import ZERO, array, f32, loop, read, suits, stored
+from kit.kernels.numbers import ZERO, array, f32, loop, read, stored, suits
 
 WAYS = ("min", "max", "mean")
 

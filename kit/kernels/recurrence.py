@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kit.kernels.linear import linear, packed, product, weight_gradient
-from kit.kernels.numbers import ONE, OPTIONS, array, exp, f32, loop, read, suits, stored
+from kit.kernels.numbers import ONE, array, exp, f32, inline, loop, read, stored, suits
 
 # Products come in multiples of these sizes, since oneDNN compiles one for each shape.
 ROWS, SEQUENCES = 64, 4
@@ -78,7 +77,7 @@ def _product(x: Tensor, start: int, size: int, weight: Tensor) -> np.ndarray:
     return array(product(x[start : start + size + -size % SEQUENCES], weight))[:size]
 
 
-@numba.njit(inline="always", **OPTIONS)
+@inline
 def _tanh(x: Any) -> Any:
     return f32(2) / (ONE + exp(f32(-2) * x)) - ONE
 

@@ -3,12 +3,15 @@
 import importlib
 import importlib.util
 import inspect
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from kit.data.inputs import Inputs
 from kit.data.splits import Selection
@@ -17,6 +20,8 @@ from kit.files import PathLike, as_path
 
 BUILT_IN = ("dynedge", "graph", "lstm", "iseecube", "icemix")  # modules of kit.models
 ARCHITECTURES: dict[str, type["Model"]] = {}
+MAX_WEIGHTS = 1_000_000_000  # eight times the largest published model
+LEAST_CHARGE = 2**15  # what a tiny tensor counts for, so that endless layers are refused as well
 
 
 class Model(nn.Module):
@@ -29,6 +34,9 @@ class Model(nn.Module):
     # Sizes of tensors that are laid out in blocks, which growing would put in the wrong places.
     rigid: tuple[str, ...] = ("width",)
     batch_scale: float = 1  # its best batch size, relative to the device's usual one
+    input_type: ClassVar[type] = Inputs  # the dataclass of its input settings
+    # True if it draws no random numbers and keeps no running statistics. Each class must say so.
+    threadsafe: ClassVar[bool] = False
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
@@ -88,13 +96,36 @@ def architecture(name: str) -> type[Model]:
     return ARCHITECTURES[name]
 
 
-def create(name: str, inputs: Inputs, arguments: dict[str, Any]) -> Model:
+class _Allowance(TorchFunctionMode):
+    """Refuses the tensor that would take a model past a size, before any memory goes into it."""
+
+    def __init__(self, weights: int) -> None:
+        self.most = self.left = weights
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn) and args:
+            shape = args[0] if isinstance(args[0], Sequence) else args
+            self.left -= max(math.prod(shape), LEAST_CHARGE)
+            if self.left < 0:
+                raise ValueError(f"that is a larger model than the {self.most:,} weights allowed")
+        return func(*args, **(kwargs or {}))
+
+
+def create(name: str, inputs: Inputs, arguments: dict[str, Any], most: int = MAX_WEIGHTS) -> Model:
     cls = architecture(name)
     try:
-        return cls(inputs, **arguments)
+        with _Allowance(min(most, MAX_WEIGHTS)):
+            return cls(inputs, **arguments)
     except KitError:
         raise
-    except (TypeError, ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
+    except (
+        TypeError,
+        ValueError,
+        RuntimeError,
+        IndexError,
+        OverflowError,
+        ZeroDivisionError,
+    ) as error:
         raise KitError(f"Cannot build {name} from {arguments}: {error}") from error
 
 

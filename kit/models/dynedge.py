@@ -36,6 +36,7 @@ class EdgeConv(nn.Module):
 @register("dynedge")
 class DynEdge(Network):
     inherited = ("activation",)
+    threadsafe = True
 
     def __init__(
         self,

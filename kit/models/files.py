@@ -1,7 +1,6 @@
 """Model files: safetensors with a JSON header. Opening one runs nothing that it holds."""
 
 import json
-import threading
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,12 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kit.data.inputs import Inputs
 from kit.errors import KitError
 from kit.files import PathLike, as_path, output_file, writing
-from kit.models.base import Model, create
+from kit.models.base import LEAST_CHARGE, Model, architecture, create
 
 FORMAT = 1
 
@@ -76,12 +75,19 @@ def save(model: Model, path: PathLike) -> Path:
     return path
 
 
-def load(path: PathLike) -> Model:
-    """The model on the CPU, ready to predict."""
+def load(path: PathLike, input_type: type | None = Inputs) -> Model:
+    """The model on the CPU, ready to predict. One for another kind of input is refused."""
     path = as_path(path)
     header, tensors = read_tensors(path, "model")
     try:
-        model = _create_within(header, sum(tensor.numel() for tensor in tensors.values()))
+        fields = getattr(input_type, "__dataclass_fields__", header["inputs"])
+        if not fields.keys() & header["inputs"].keys():
+            raise KitError(f"it holds a model for other data ({header['architecture']}).")
+        inputs = architecture(header["architecture"]).input_type(**header["inputs"])
+        # Building stops as soon as the header asks for far more weights than the file holds.
+        most = 2**24 + 2 * sum(max(tensor.numel(), LEAST_CHARGE) for tensor in tensors.values())
+        with torch.random.fork_rng([]):
+            model = create(header["architecture"], inputs, header["arguments"], most)
         model.load_state_dict(tensors)
         model.card = dict(header["card"])
         model.trained_on  # noqa: B018 (a damaged record should fail here, by the file's name)
@@ -91,18 +97,3 @@ def load(path: PathLike) -> Model:
         reason = " ".join(str(error).split())[:300]
         raise KitError(f"{path}: its header and its weights do not agree ({reason}).") from error
     return model.eval()
-
-
-def _create_within(header: dict[str, Any], size: int) -> Model:
-    """Stop building as soon as the header asks for far more weights than the file holds."""
-    allowed, thread = 2 * size + 1_000, threading.get_ident()
-
-    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        nonlocal allowed
-        allowed -= parameter.numel() if threading.get_ident() == thread else 0
-        if allowed < 0:
-            raise KitError("its header describes a larger model than the file holds.")
-
-    hook = nn.modules.module.register_module_parameter_registration_hook(count)
-    with hook, torch.random.fork_rng([]):
-        return create(header["architecture"], Inputs(**header["inputs"]), header["arguments"])

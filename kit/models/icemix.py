@@ -22,6 +22,7 @@ LIGHT_SPEEDS = {"published": 18.0, "centred": 1.2, "fitted": 1.2}
 class IceMix(Network):
     inherited = ("relative_blocks",)
     rigid = ("width", "head_size", "fourier")
+    threadsafe = True
 
     def __init__(
         self,

@@ -32,6 +32,7 @@ class ISeeCube(Network):
 
     inherited = ("norm", "attend_to_padding")
     rigid = ("width", "heads", "fourier", "embedding_hidden")
+    threadsafe = True
 
     def __init__(
         self,

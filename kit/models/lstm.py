@@ -31,6 +31,7 @@ class BothWays(nn.Module):
 class LSTM(Network):
     rigid = ("width", "layers", "attention")
     batch_scale = 4  # each time step is a product over the batch's events alone
+    threadsafe = True
 
     def __init__(
         self,

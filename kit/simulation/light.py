@@ -82,7 +82,9 @@ def _arrival(
         photons = light[cell] * _fading(radius, False) / scattering**2
     else:
         # The share of an endless track's light that comes from this stretch of it.
-        middle = ahead - min(aside * COS_CONE / SIN_CONE, 0.5 * aside + 0.3 * scattering, scattering)
+        middle = ahead - min(
+            aside * COS_CONE / SIN_CONE, 0.5 * aside + 0.3 * scattering, scattering
+        )
         spread = aside * np.sqrt((aside + 3 * scattering) / (aside + scattering)) * 0.45
         before, after = middle / spread, (length - middle) / spread
         share = (before / np.sqrt(1 + before**2) + after / np.sqrt(1 + after**2)) / 2

@@ -48,6 +48,8 @@ def recipe_after(parent: Model, name: str) -> Recipe:
             f"The recipe {name} cannot start from a model of type {parent.architecture}."
         )
     kept = {key: parent.arguments[key] for key in parent.inherited}
+    if parent.inputs.selection == "first-light":  # its weights have never met other pulses
+        kept["selection"] = parent.inputs.selection
     return recipe.changed(features=parent.inputs.features, **kept)
 
 
@@ -64,8 +66,8 @@ def inherit(child: Model, parent: Model) -> Growth:
     A tensor that has grown takes the old one in its leading corner. There the old units get zero
     weight from the new ones, so that a deeper DynEdge or a wider MLP predicts as before.
     """
-    if child.inputs.features != parent.inputs.features:
-        raise KitError(f"The starting model reads {parent.inputs.features} features; keep them.")
+    if child.inputs.width != parent.inputs.width:
+        raise KitError(f"The starting model reads other features; keep its {parent.inputs}.")
     old, growth = parent.state_dict(), Growth()
     growth.changed = [
         f"{name} {before} -> {child.arguments[name]}"

@@ -1,103 +1,122 @@
-"""The IceCube side of the loop: a run's batches, its score, and the model files that it writes."""
+"""One run from start to model file. A subclass supplies the batches, the loss and the score."""
 
 import math
 import zlib
+from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from kit.data.events import Events
-from kit.data.folder import DataFolder
-from kit.data.pulses import make_batch
-from kit.data.splits import Split
 from kit.data.stream import Plan, Stream
-from kit.directions import score
+from kit.errors import KitError
+from kit.files import PathLike, as_path, output_file
 from kit.hardware import choose_precision, cpu_workers, token_budget
-from kit.inference.predict import predict
-from kit.models.base import BUILT_IN, Model
+from kit.models.base import Model
 from kit.models.files import describe, save
 from kit.training.checkpoint import BEST, Progress, load_checkpoint, save_checkpoint
 from kit.training.learner import Learner
 from kit.training.loop import Loop
-from kit.training.losses import make_loss
-from kit.training.ranks import Ranks
+from kit.training.ranks import Ranks, leave
 from kit.training.recipes import Recipe
-from kit.training.runs import run_folder
+from kit.training.runs import Run, find_checkpoint, keep_previous, run_folder
 
-UNRELATED_KEPT = 0.25  # simulated events with a random label teach only when to be unsure
-BATCHES_PER_STEP = 3  # at least, so that every step mixes dim and bright events
+BATCHES_PER_STEP = 3  # at least, so that every step mixes short and long items
+
+
+def output_model(
+    out: PathLike, data: Path | None, init: PathLike | None, resume: PathLike | bool | None
+) -> tuple[Path, Path | None]:
+    """The file to write and the checkpoint to go on from, unless the run would destroy work."""
+    out = output_file(out, data)
+    start = as_path(init).resolve() if init else None
+    if start and (out.resolve() == start or run_folder(out.resolve()) in start.parents):
+        raise KitError(f"This run would overwrite its own start, {init}; choose another --out.")
+    return out, find_checkpoint(out, resume)
 
 
 @dataclass
-class Job:
+class Job(ABC):
     name: str
     recipe: Recipe
     model: Model
-    data: DataFolder
-    held: Split
     out: Path
     ranks: Ranks
     precision: str
     parent: Model | None
     fresh: dict[str, Tensor]
+    quiet: bool
 
-    def start(self, checkpoint: Path | None) -> None:
-        settings, device = self.recipe.settings, self.ranks.device
-        self.dtype = choose_precision(self.precision, device)
-        self._loss = make_loss(settings.loss, self.model)
-        hands = cpu_workers(device) if self.model.architecture in BUILT_IN else 1
-        self.learner = Learner(
-            self.model, self.loss, settings, self.ranks, self.dtype, self.fresh, hands
-        )
-        typical = 32 if self.model.inputs.selection == "first-light" else 64  # pulses an event
-        mixed = max(settings.step_events * typical // BATCHES_PER_STEP, 1)
-        budget = token_budget(device, self.model.batch_scale * hands)
-        small = sum(parameter.numel() for parameter in self.model.parameters()) < 500_000
-        affordable = 50_000 if device.type != "cpu" else 6_000 if small else 2_000
-        resolved = {
-            "tokens": settings.tokens or min(budget * self.ranks.size, mixed),
-            "validation": settings.validation_events or affordable,
-        }
-        self.progress = Progress(self._identity(), resolved)
-        if checkpoint:
-            self.progress = load_checkpoint(checkpoint, self.progress.identity, self.learner)
-        self.validation = self.held.fit.read(self.data, self.progress.resolved["validation"])
+    @property
+    @abstractmethod
+    def typical_length(self) -> int: ...
 
-    def run(self, deadline: float, quiet: bool) -> None:
+    @property
+    @abstractmethod
+    def data_identity(self) -> dict[str, Any]:
+        """What must stay the same about the data, for a resumed run to be the same run."""
+
+    @abstractmethod
+    def prepare(self, tokens: int, validation_items: int) -> Stream: ...
+
+    @abstractmethod
+    def loss(self, model: Any, plan: Plan) -> Tensor: ...
+
+    @abstractmethod
+    def score(self, model: Any) -> float: ...
+
+    @abstractmethod
+    def card(self) -> dict[str, Any]:
+        """What the model's file records of its data, with a "validation" entry."""
+
+    def say(self, text: object) -> None:
+        if self.ranks.leads and not self.quiet:
+            print(text)
+
+    def run(self, checkpoint: Path | None, deadline: float) -> Run:
+        """Train until the schedule ends or the `time.monotonic()` deadline, and write the best."""
+        stream, leads = self._start(checkpoint), self.ranks.leads
         progress, average = self.progress, self.learner.average
-        files, tokens = len(self.held.train.batches), progress.resolved["tokens"]
-        stream = Stream(files, self.read, self.lengths, tokens, self.recipe.settings.seed)
-        Loop(self.learner, stream, self.score, progress, self.checkpoint, quiet).run(deadline)
-        if self.ranks.leads:
-            self.checkpoint()
+        if checkpoint:
+            self.say(f"Resuming at step {progress.step:,}: {progress.share:.0%} is done.")
+        elif leads and self.out.exists():
+            self.say(f"{self.out.name} will be replaced; a copy stays in {keep_previous(self.out)}")
+        if leads and progress.share >= 1:
+            self._checkpoint()  # a finished run that is resumed from elsewhere still brings it here
+        Loop(self.learner, stream, self.score, progress, self._checkpoint, self.quiet).run(deadline)
+        if leads:
             # A run cut short may be at its best right now, between two validations.
             best = min(progress.scores, default=math.inf)
             latest = self.score(average) if progress.share < 1 else math.inf
             weights = average.state_dict() if latest < best else progress.best
             self._write(self.out, weights, min(latest, best))
         self.ranks.follow(0)  # the others wait for the file
+        if not (leads or self.out.exists()):
+            leave()  # only the first rank's machine has the file
+        self.say(run := Run(self.out))
+        return run
 
-    def read(self, part: int) -> Events:
-        events = self.held.train.read_batch(self.data, self.held.train.batches[part])
-        return self.model.inputs.candidates(events)
+    def _start(self, checkpoint: Path | None) -> Stream:
+        model, settings, device = self.model, self.recipe.settings, self.ranks.device
+        dtype = choose_precision(self.precision, device)
+        hands = cpu_workers(device) if vars(type(model)).get("threadsafe") else 1
+        self.learner = Learner(model, self.loss, settings, self.ranks, dtype, self.fresh, hands)
+        size = sum(parameter.numel() for parameter in model.parameters())
+        mixed = max(settings.step_events * self.typical_length * hands // BATCHES_PER_STEP, 1)
+        budget = token_budget(device, model.batch_scale * hands) * self.ranks.size
+        affordable = 50_000 if device.type != "cpu" else 6_000 if size < 500_000 else 2_000
+        resolved = {
+            "tokens": settings.tokens or min(budget, mixed),
+            "validation": settings.validation_events or affordable,
+        }
+        self.progress = Progress(self._identity(), resolved)
+        if checkpoint:
+            self.progress = load_checkpoint(checkpoint, self.progress.identity, self.learner)
+        self.say(f"Training {self.name} ({size:,} weights) on {device} in {str(dtype)[6:]}.")
+        return self.prepare(*(self.progress.resolved[name] for name in resolved))
 
-    def lengths(self, events: Events, rng: np.random.Generator) -> np.ndarray:
-        sits_out = np.asarray(events.unrelated, bool) & (rng.random(len(events)) > UNRELATED_KEPT)
-        return np.minimum(events.counts, self.model.inputs.pulses) * ~sits_out
-
-    def loss(self, model: Any, plan: Plan) -> Tensor:
-        seed, device = self.recipe.settings.seed, self.ranks.device
-        batch = make_batch(plan.part, model.inputs, plan.rows, None, seed, plan.epoch, device, True)
-        return self._loss(model, batch)
-
-    def score(self, model: Any) -> float:
-        vectors = predict(model, self.validation, 1, self.precision, device=self.ranks.device)
-        return score(vectors, self.validation.truth)
-
-    def checkpoint(self) -> None:
+    def _checkpoint(self) -> None:
         save_checkpoint(run_folder(self.out), self.progress, self.learner)
         if self.progress.best:
             self._write(run_folder(self.out) / BEST, self.progress.best, min(self.progress.scores))
@@ -112,29 +131,19 @@ class Job:
             **description["arguments"],
             **description["inputs"],
             **asdict(self.recipe.settings),
-            "data": self.data.name,
-            "training": str(self.held.train),
-            "validation": str(self.held.fit),
+            **self.data_identity,
             "init": start,
         }
 
     def _write(self, path: Path, weights: dict[str, Tensor], result: float) -> None:
-        model, settings = self.recipe.build(), self.recipe.settings
+        model, card = self.recipe.build(), self.card()
         model.load_state_dict(weights)
-        trained_on = dict.fromkeys([*self.model.trained_on, self.held.train])
-        model.card = self.model.card | {
+        model.card = self.model.card | card | {
             "recipe": self.name,
-            "settings": asdict(settings),
-            "trained_on": [asdict(selection) for selection in trained_on],
-            "validation": {
-                "score": result,
-                "events": len(self.validation),
-                **asdict(self.held.fit),
-            },
+            "settings": asdict(self.recipe.settings),
+            "validation": {"score": result, **card["validation"]},
             "history": self.progress.history,
             "step": self.progress.step,
             "finished": self.progress.share >= 1,
-            # Under any other loss a vector's length runs from 0 to about 1.
-            "own_scale": settings.loss.endswith("von-mises-fisher"),
-        }
+        }  # fmt: skip
         save(model, path)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kit.data.inputs import Inputs
-from kit.errors import KitError
+from kit.errors import KitError, require_positive
 from kit.models.base import ARCHITECTURES, BUILT_IN, Model, architecture, create
 from kit.training.settings import Settings
 
@@ -17,7 +17,7 @@ from kit.training.settings import Settings
 class Recipe:
     architecture: str
     arguments: dict[str, Any] = field(default_factory=dict)
-    inputs: Inputs = field(default_factory=Inputs)
+    inputs: Any = field(default_factory=Inputs)  # of the architecture's `input_type`
     settings: Settings = field(default_factory=Settings)
 
     def changed(self, **changes: Any) -> "Recipe":
@@ -32,11 +32,17 @@ class Recipe:
         arguments = self.arguments | changes
         return Recipe(self.architecture, arguments, replace(self.inputs, **inputs), settings)
 
+    def lasting(self, steps: int | None, minutes: float | None) -> "Recipe":
+        """With a schedule of these steps, or else these minutes, or else its own."""
+        require_positive(steps=steps, minutes=minutes)
+        length = {"steps": steps, "minutes": None if steps else minutes}
+        return self.changed(**length) if steps or minutes else self
+
     def build(self) -> Model:
         known = inspect.signature(architecture(self.architecture)).parameters
         unknown = sorted(self.arguments.keys() - known.keys())
         if unknown and not any(p.kind == p.VAR_KEYWORD for p in known.values()):
-            names = [*list(known)[1:], *(f.name for f in (*fields(Inputs), *fields(Settings)))]
+            names = [*list(known)[1:], *(f.name for f in (*fields(self.inputs), *fields(Settings)))]
             raise KitError(f"Unknown setting {unknown[0]!r}; choose from: {', '.join(names)}.")
         for name in self.arguments.keys() & known.keys():
             if known[name].annotation in (int, bool, str):
@@ -46,7 +52,7 @@ class Recipe:
             return create(self.architecture, self.inputs, self.arguments)
 
 
-def _take(changes: dict[str, Any], record: Inputs | Settings) -> dict[str, Any]:
+def _take(changes: dict[str, Any], record: Any) -> dict[str, Any]:
     """Remove and return the changes that are fields of `record`."""
     own = [item for item in fields(record) if item.name in changes]
     for item in own:

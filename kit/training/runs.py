@@ -59,19 +59,19 @@ class Run:
 
     def __init__(self, path: PathLike) -> None:
         self.path = as_path(path)
-        self.model = load(self.path)
+        self.model = load(self.path, None)
         card = self.model.card
         if "history" not in card:
             raise KitError(f"{self.path} was not trained by the kit, so it has no history.")
         self.history = pd.DataFrame(card["history"], columns=COLUMNS)
         self.score: float = card["validation"]["score"]
-        self.simulated: bool = card["validation"]["data"] != COMPETITION
+        self.simulated: bool = card["validation"].get("data", COMPETITION) != COMPETITION
         self.finished: bool = card["finished"]
 
     def __repr__(self) -> str:
-        events = f"{self.model.card['validation']['events']:,} held-out"
-        events += " SIMULATED events" if self.simulated else " events"
-        text = f"{self.path.name}: {self.score:.4f} rad on {events}."
+        record = {"unit": "rad", "items": "events"} | self.model.card["validation"]
+        held = f"{record['events']:,} held-out {'SIMULATED ' * self.simulated}{record['items']}"
+        text = f"{self.path.name}: {self.score:.4f} {record['unit']} on {held}."
         if not self.finished:
             text += f" Stopped at step {self.model.card['step']:,}; to go on, repeat the command"
             text += f" with --resume {run_folder(self.path)}"
@@ -97,7 +97,7 @@ def compare(runs: Iterable[Run | PathLike]) -> tuple[pd.DataFrame, pd.DataFrame]
         })  # fmt: skip
         values = {"architecture": model.architecture, **vars(model.inputs), **model.arguments}
         values |= model.card["settings"] | {
-            f"validation {k}": validation[k] for k in ("data", "batches")
+            f"validation {k}": validation.get(k) for k in ("data", "batches")
         }
         settings.append({k: v if isinstance(v, str) else json.dumps(v) for k, v in values.items()})
     differing = pd.DataFrame(settings, names).fillna("").loc[:, lambda table: table.nunique() > 1]

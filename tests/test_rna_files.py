@@ -1,0 +1,129 @@
+"""Reading Ribonanza's files, and the structure features."""
+
+import gzip
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kit
+from kit import rna
+from kit.rna import features, splits
+
+
+def same(found, expected):
+    for name in ("offsets", "bases", "reactivity", "error", "clean"):
+        np.testing.assert_array_equal(getattr(found, name), getattr(expected, name), name)
+
+
+def test_the_two_reagents_rows_become_one_item(hairpins, monkeypatch):
+    monkeypatch.setattr("kit.data.tables.CHUNK_BYTES", 50_000)
+    table, read = pd.read_csv(hairpins.train), rna.read_train(hairpins.train)
+    assert len(read) == len(table) / 2
+    for item in (0, 77, len(read) - 1):
+        rows, one = table[table.sequence_id == read.ids[item]], read[item]
+        values = rows.filter(regex=r"reactivity_\d").to_numpy()[:, : one.lengths[0]]
+        np.testing.assert_array_equal(one.reactivity.T, values.astype("f4").astype("f2"))
+        assert one.texts == [rows.sequence.iloc[0]] and one.clean[0] == rows.SN_filter.all()
+
+
+RESAVED = {
+    "lower case": lambda t: t.assign(sequence=t.sequence.str.lower()).to_csv(index=False),
+    "T for U": lambda t: t.assign(sequence=t.sequence.str.replace("U", "T")).to_csv(index=False),
+    "an index column": lambda t: t.to_csv(),
+    "columns reversed": lambda t: t.iloc[:, ::-1].to_csv(index=False),
+    "Windows": lambda t: "\ufeff" + t.to_csv(index=False, lineterminator="\r\n"),
+    "semicolons, empty rows": lambda t: t.to_csv(index=False, sep=";") + ";" * (t.shape[1] - 1),
+    "one reagent first": lambda t: t.sort_values("experiment_type", kind="stable").to_csv(),
+}
+
+
+@pytest.mark.parametrize("resave", RESAVED.values(), ids=RESAVED)
+def test_a_resaved_and_gzipped_file_reads_the_same(hairpins, tmp_path, resave):
+    path = tmp_path / "train.csv.gz"
+    path.write_bytes(gzip.compress(resave(pd.read_csv(hairpins.train)).encode()))
+    same(rna.read_train(path), rna.read_train(hairpins.train))
+
+
+@pytest.mark.parametrize("missing", [["SN_filter"], ["SN_filter", "signal_to_noise"]])
+def test_a_missing_quality_column_is_worked_out(reference, tmp_path, missing):
+    table = pd.read_csv(reference / "rna/train_PK90_Twist.csv.gz")
+    table = table[table.sequence_id.isin(table.sequence_id[:300])]
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.drop(columns=missing).to_csv(tmp_path / "b.csv", index=False)
+    same(rna.read_train(tmp_path / "b.csv"), rna.read_train(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "cause"),
+    [
+        ("sequence", "ACGNU", r"row 8 \(s3\), has 'N' at base 4"),
+        ("sequence", "ACGÜ", "row 8.*'Ü'"),
+        ("sequence", "", "row 8.*0 bases"),
+        ("sequence", "A" * 5000, "row 8.*5,000 bases"),
+        ("sequence", "A" * 100, "row 8.*96 reactivity columns"),
+        ("experiment_type", "1M7", "row 8.*1M7"),
+        ("reactivity_0009", "high", "high"),
+    ],
+)
+def test_a_bad_row_is_named(hairpins, tmp_path, column, value, cause):
+    table = pd.read_csv(hairpins.train, dtype=object)
+    table.loc[7, column] = value
+    table.to_csv(tmp_path / "bad.csv", index=False)
+    with pytest.raises(kit.KitError, match=f"bad.csv.*{cause}"):
+        rna.read_train(tmp_path / "bad.csv")
+
+
+def test_the_metric_equals_its_definition(hairpins):
+    measured, table = rna.read_train(hairpins.train), pd.read_csv(hairpins.train)
+    passing = table[table.groupby("sequence_id").SN_filter.transform("min") == 1]
+    expected = np.nanmean(abs(passing.filter(regex=r"reactivity_\d").clip(0, 1) - 0.3))
+    found = rna.score(np.full((len(measured.bases), 2), 0.3), measured)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_split_by_length_shares_no_measurement(hairpins):
+    measured = rna.read_train(hairpins.train)
+    training, held = splits.split(measured, "lengths")
+    counts = [np.isfinite(part.reactivity).sum() for part in (training, held, measured)]
+    assert counts[0] + counts[1] == counts[2] and training.lengths.max() < held.lengths.max()
+    assert np.flatnonzero(np.isfinite(training[0].reactivity[:, 0]))[[0, -1]].tolist() == [13, 50]
+
+
+def test_a_family_is_held_out_whole(hairpins, tmp_path):
+    measured = rna.read_train(hairpins.train)
+    family = pd.Series(np.arange(len(measured)) % 23, measured.ids, name="family")
+    family.to_csv(tmp_path / "families.csv", index_label="sequence_id")
+    training, held = splits.split(measured, families=tmp_path / "families.csv")
+    assert len(held) and not set(family[training.ids]) & set(family[held.ids])
+
+
+@pytest.mark.parametrize(("way", "tolerance"), [("exact", 1e-3), ("sampled", 0.07)])
+def test_profiles_match_capr(reference, way, tolerance):
+    pytest.importorskip("RNA")
+    texts = (reference / "rna/capr/sequences.fasta").read_text().split()[1::2]
+    blocks = (reference / "rna/capr/capr_span512.txt").read_text().split(">")[1:]
+    expected = np.hstack([[row.split()[1:] for row in b.strip().splitlines()[1:]] for b in blocks])
+    found = rna.structure_features(texts, rna.Features(way, "vienna"))
+    np.testing.assert_allclose(found[:, :6], expected.T.astype(float), atol=tolerance)
+    np.testing.assert_allclose(found[:, 6], found[:, 5], atol=1e-3)
+
+
+def test_features_are_folded_once_and_survive_extreme_sequences(monkeypatch):
+    pytest.importorskip("RNA")
+    texts = ["A", "GGGGAAAACCCC", "G" * 200 + "AAAA" + "C" * 200]
+    first = rna.structure_features(texts)
+    np.testing.assert_allclose(first[:, :6].sum(axis=1), 1, atol=2e-3)
+    assert first[5:9, 2].min() > 0.9 and first[100, 5] > 0.99
+    monkeypatch.setattr(features, "_fold_and_keep", None)
+    np.testing.assert_array_equal(rna.structure_features(texts[::-1])[-1], first[0])
+
+
+def test_pair_files_are_found_anywhere_under_a_folder(tmp_path):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "a/b/0.txt").write_bytes(b"1 5 0.5\r\n1 4 0.25\r\n")
+    read = rna.structure_features("GAACC", rna.Features(pairs="files"), tmp_path)
+    assert read.tolist() == [[0.75, 0.5], [0, 0], [0, 0], [0.25, 0.25], [0.5, 0.5]]
+    for texts, cause in [(["GAA"], "must be 1 to 3"), (["GAACC", "A"], r"no 1\.txt")]:
+        with pytest.raises(kit.KitError, match=cause):
+            rna.structure_features(texts, rna.Features(pairs="files"), tmp_path)

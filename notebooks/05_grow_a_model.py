@@ -166,10 +166,33 @@ print(f"For scale, the line fit scores {kit.score(kit.line_fit(held_out), held_o
 # One caution: each step also added training time, and a model this young gains from time alone.
 # Growth earns its keep when the parent has stopped improving, as QuData's had after a week.
 #
+# ## Fine-tuning the shipped weights
+#
+# The best parent is one that somebody else has trained. The kit's shipped models have seen millions
+# of simulated events, but not one real one. With `DATA` set to a few of the competition's batches,
+# this cell teaches one of them what the simulator got wrong. Nothing grows, so all weights learn
+# from the first step, gently: a high rate would wipe out more than a short run can teach.
+
+# %%
+shipped = kit.shipped_weights() / "transformer.safetensors"
+gentle = {"minutes": MINUTES, "learning_rate": 1e-4, "resume": True, "quiet": True}
+tuned = kit.train("finetune", data, out=folder / "tuned.safetensors", init=shipped, **gentle)
+
+before, after = errors(kit.load(shipped)), errors(tuned.model)
+within = 1.96 * (before - after).std() / len(after) ** 0.5
+print(
+    f"shipped {before.mean():.4f}, fine-tuned {after.mean():.4f}; a change is sure to {within:.4f}"
+)
+
+# %% [markdown]
+# On simulated events there is nothing new to learn, so expect no gain. On real batches, give it an
+# hour of a GPU, repeat it for `lstm` and `dynedge`, and blend the three as in lesson 6.
+#
 # ## What we learnt
 #
 # - New units with zero outgoing weights leave a model's predictions exactly as they were.
 # - New weights learn first, and then all weights, more gently.
+# - Fine-tuning is the same start with nothing added, and is the cheapest way to a good model.
 # - Differences this small need an interval, taken over the *same* events.
 #
 # ## Things to try

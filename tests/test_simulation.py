@@ -4,16 +4,39 @@ import pyarrow.parquet as pq
 import pytest
 
 import kit
+from kit.simulation import tables
 
 
 def test_events_resemble_the_real_ones():
-    events = kit.simulate_events(10_000, seed=1)
-    assert np.median(events.counts) == pytest.approx(63, rel=0.25)
-    assert 1.13 < kit.score(kit.line_fit(events, neighbours=False), events.truth) < 1.27
+    events = kit.simulate_events(40_000, seed=1)
+    percentiles = np.percentile(events.counts, [10, 25, 50, 75, 90, 95, 99])
+    np.testing.assert_allclose(percentiles, [40, 48, 63, 89, 144, 219, 1_130], rtol=0.15)
+    starts, ends = events.offsets[:-1], events.offsets[1:]
+    durations = np.percentile(events.time[ends - 1] - events.time[starts], [25, 50, 75])
+    np.testing.assert_allclose(durations, [9_990, 10_965, 12_431], rtol=0.05)
+    auxiliary = np.add.reduceat(events.auxiliary, starts, dtype=int) / events.counts
+    assert auxiliary.mean() == pytest.approx(0.64, abs=0.03) and events.counts.max() > 10_000
+    plain, better = (kit.score(kit.line_fit(events, n), events.truth) for n in (False, True))
+    assert plain == pytest.approx(1.21, abs=0.03) and better < plain - 0.015
     assert kit.score(kit.line_fit(events)[events.unrelated], events.truth[events.unrelated]) > 1.5
     assert abs(events.truth.mean(axis=0)).max() < 0.03
     steps = (events.charge.astype(float) - 0.025) / 0.05
     assert abs(steps - steps.round()).max() < 0.01
+
+
+def test_the_light_tables_obey_physics():
+    shape = (2, len(tables.RADII), tables.ANGLES, tables.TURNS)
+    light, delays = (table.reshape(*shape, -1) for table in tables.light_tables())
+    cascade = light[0, ..., 0].mean(axis=(1, 2)) * tables.fading(tables.RADII, False)
+    assert cascade[0] * 4 * np.pi * tables.RADII[0] ** 2 == pytest.approx(1, rel=0.15)
+    far = np.log(cascade * tables.RADII)[-4:]  # diffusion: exp(-r sqrt(3 s / a)) / r
+    assert np.polyfit(tables.RADII[-4:], far, 1)[0] == pytest.approx(-((3 / 3.4) ** 0.5), rel=0.1)
+    assert (np.diff(delays) >= 0).all() and (light[0, ..., -1, :] > light[0, ..., 0, :]).all()
+
+
+def test_varied_events_hold_more_neutrinos_and_are_another_data_set(data, tmp_path):
+    varied = kit.simulate(tmp_path / "v", 4000, 0, seed=7, file_events=4000, varied=True)
+    assert varied.batch("train", 1).unrelated.mean() < 0.4 and varied.name != data.name
 
 
 def test_a_seed_fixes_the_events_on_any_number_of_cores(monkeypatch):

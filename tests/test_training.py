@@ -148,6 +148,14 @@ def test_running_out_of_memory_changes_nothing(data, tmp_path, monkeypatch):
     assert_same_but_for_rounding(train(data, tmp_path / "b", **SMOOTH), roomy)
 
 
+def test_sharing_batches_among_threads_changes_nothing(data, tmp_path, monkeypatch):
+    runs = []
+    for hands in (1, 3):
+        monkeypatch.setattr("kit.training.job.cpu_workers", lambda device, hands=hands: hands)
+        runs.append(train(data, tmp_path / str(hands), tokens=700, device="cpu", **SMOOTH))
+    assert_same_but_for_rounding(*runs)
+
+
 def test_float16_trains_with_loss_scaling(data, tmp_path):
     run = train(data, tmp_path / "m", steps=8, precision="float16", step_events=8)
     assert not torch.equal(

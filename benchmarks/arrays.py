@@ -40,12 +40,13 @@ def line_fit() -> Iterator[dict[str, Any]]:
 
 def pipeline() -> Iterator[dict[str, Any]]:
     events = sized_like_real(50_000)
-    for recipe in ("dynedge", "dynedge-small"):
-        inputs = kit.RECIPES[recipe].inputs
+    shipped = kit.load_ensemble().members[0].model.inputs
+    for inputs in (kit.RECIPES["dynedge"].inputs, kit.RECIPES["dynedge-small"].inputs, shipped):
 
         def batches(inputs: Any = inputs) -> None:
-            for rows in length_sorted_batches(np.minimum(events.counts, inputs.pulses), 32_768):
-                kit.make_batch(events, inputs, rows)
+            shown = inputs.candidates(events)
+            for rows in length_sorted_batches(np.minimum(shown.counts, inputs.pulses), 32_768):
+                kit.make_batch(shown, inputs, rows)
 
         work = f"batches of {inputs.features} features, {inputs.pulses} pulses"
         yield {"work": work, "kit": len(events) / seconds(batches), "unit": "events/s a core"}

@@ -54,8 +54,6 @@ def rate(work: Callable[[Events], object], least: int = 16, share: float = 1) ->
     while True:
         events = sized_like_real(count)
         taken = seconds(lambda: work(events), 1)  # noqa: B023
-        if taken > 3 * SECONDS:  # long enough for warming up not to matter
-            return count / taken
         if taken > SECONDS * share * 0.6 or count >= 200_000:
             return count / min(taken, seconds(lambda: work(events), 1))  # noqa: B023
         count = min(int(count * min(8, max(1.5, SECONDS * share / taken))), 200_000)

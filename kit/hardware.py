@@ -52,8 +52,9 @@ def _tune_cpu() -> None:
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "2048")
     # glibc returns large blocks to the system, and each batch then pays to fault them in again.
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+        ctypes.CDLL(None).mallopt(top_pad, 65 << 20)  # more than a thread's heap, so that stays too
         ctypes.CDLL(None).mallopt(mmap_threshold, 64 << 20)
 
 

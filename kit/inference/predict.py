@@ -90,6 +90,8 @@ class Runner:
             events = replace(events, geometry=Geometry(turned))
         lengths = np.minimum(events.counts[rows], self.pulses)
         queue = deque(length_sorted_batches(lengths, self.tokens))
+        if until == np.inf:  # all will run, and with the costliest first the workers end together
+            queue.reverse()
         vectors, reached = np.zeros((len(rows), 3), np.float32), np.zeros(len(rows), bool)
 
         def work(model: torch.nn.Module, device: torch.device) -> None:

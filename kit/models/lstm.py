@@ -30,7 +30,7 @@ class BothWays(nn.Module):
 @register("lstm")
 class LSTM(Network):
     rigid = ("width", "layers", "attention")
-    batch_scale = 4  # each time step is a product over the batch's events alone
+    batch_scale = 3  # each time step is a product over the batch's events alone
     threadsafe = True
 
     def __init__(

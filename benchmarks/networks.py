@@ -16,13 +16,14 @@ from kit.data.batching import coarse, length_sorted_batches
 from kit.data.events import Events
 from kit.data.inputs import Inputs
 from kit.data.stream import Plan
-from kit.hardware import autocast, choose_devices, choose_precision, cpu_workers, token_budget
+from kit.hardware import autocast, choose_devices, choose_precision, token_budget
 from kit.kernels.linear import linear
 from kit.models.base import Model
 from kit.training.learner import Learner
 from kit.training.losses import make_loss, vector_norm
 from kit.training.ranks import Ranks
 from kit.training.settings import Settings
+from kit.workers import cpu_workers
 
 DEVICE = choose_devices()[0]
 PRECISIONS = ("float32", "auto")

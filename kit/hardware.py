@@ -1,12 +1,9 @@
 """Choose the device, the precision and the batch size for this machine."""
 
-import copy
 import ctypes
 import os
 import platform
-import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
@@ -14,7 +11,6 @@ import torch
 from kit.errors import KitError, require_one_of
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
-CPU_WORKERS = 4  # more would queue for the GIL
 
 Device = torch.device | str
 
@@ -85,38 +81,6 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def full_precision(tensor: torch.Tensor) -> torch.autocast:
     """A block that autocast leaves alone."""
     return autocast(tensor.device, torch.float32)
-
-
-def cpu_workers(device: torch.device) -> int:
-    """Cores that each take whole batches never wait for one another."""
-    return min(torch.get_num_threads(), CPU_WORKERS) if device.type == "cpu" else 1
-
-
-def placed(
-    model: torch.nn.Module, devices: list[torch.device]
-) -> list[tuple[torch.nn.Module, torch.device]]:
-    """A model that is ready to predict for each worker. The caller's own stays as it was."""
-    replicas = []
-    for device in devices:
-        ready = not model.training and all(p.device == device for p in model.parameters())
-        replica = model if ready else copy.deepcopy(model).to(device).eval()
-        replicas += [(replica, device)] * cpu_workers(device)
-    return replicas
-
-
-@cache
-def workers(count: int, threads: int) -> ThreadPoolExecutor:
-    """Workers that divide torch's CPU threads among them. The caller's own setting stays."""
-    pool, all_started = ThreadPoolExecutor(count), threading.Barrier(count)
-
-    def take_share(_: int) -> None:
-        torch.get_num_threads()  # a thread's first call would otherwise undo the next line
-        torch.set_num_threads(max(threads // count, 1))
-        all_started.wait()
-
-    list(pool.map(take_share, range(count)))
-    torch.set_num_threads(threads)
-    return pool
 
 
 def token_budget(device: torch.device, scale: float = 1) -> int:

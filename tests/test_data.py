@@ -123,6 +123,7 @@ def test_missing_and_truncated_files_are_named(copy):
         {"encoding": "utf-8-sig", "lineterminator": "\r\n"},
         {"sep": ";", "index": False},
         {"sep": "\t"},
+        {"float_format": "%.9e"},
     ],
 )
 def test_geometry_as_spreadsheets_save_it(copy, data, options):

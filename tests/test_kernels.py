@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import kit
 from kit.hardware import autocast
 from kit.kernels import numbers
 from kit.kernels.attention import Keys, attention
@@ -99,3 +100,11 @@ def test_exp_is_as_exact_as_float32_and_keeps_nan():
     exp = numba.njit(lambda values: [numbers.exp(x) for x in values])
     x = np.append(np.linspace(-20, 20, 1001), np.nan).astype(np.float32)
     np.testing.assert_allclose(exp(x), np.exp(x.astype(float)), rtol=2e-6)
+
+
+@pytest.mark.parametrize("recipe", ["dynedge-small", "lstm-small", "iseecube-small"])
+def test_a_nan_is_never_hidden(recipe, events):
+    model = kit.build(recipe)
+    batch = kit.make_batch(events[:2], model.inputs)
+    batch.features[0, 3, 7] = torch.nan
+    assert model(batch).isnan().all(dim=1).tolist() == [True, False]

@@ -1,9 +1,11 @@
 """What must hold for any events, tried on a few random sets; and the stated limits."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import make_events
+from conftest import ROOT, make_events
 
 import kit
 from kit.simulation.folder import write_batch
@@ -49,3 +51,20 @@ def test_an_event_past_the_limit_is_named(data, events, monkeypatch):
 def test_a_model_past_the_limit_is_refused_before_it_is_built(changes):
     with pytest.raises(kit.KitError, match="larger model"):
         kit.build("iseecube-small", **changes)
+
+
+def test_a_home_path_and_a_read_only_data_folder_work(copy, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(copy.parent))
+    contents = sorted(copy.rglob("*"))
+    for path in (copy, *contents):
+        path.chmod(0o555)
+    inputs = {"selection": "first-light", "features": "fitted", "quiet": True}
+    kit.train("lstm-small", "~/copy", out="~/m.safetensors", steps=2, **inputs)
+    kit.blend(["~/m.safetensors"], "~/copy", out="~/blend")
+    kit.submit("~/copy", "~/blend", "~/s.csv")
+    assert kit.check(tmp_path / "s.csv", copy) == 1000 and sorted(copy.rglob("*")) == contents
+
+
+def test_no_loader_uses_processes_or_shared_memory():
+    sources = [path.read_text("utf-8") for path in (ROOT / "kit").rglob("*.py")]
+    assert not any(re.search("multiprocessing|DataLoader|share_memory", text) for text in sources)

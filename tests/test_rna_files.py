@@ -8,7 +8,7 @@ import pytest
 
 import kit
 from kit import rna
-from kit.rna import features, splits
+from kit.rna import splits
 
 
 def same(found, expected):
@@ -96,6 +96,9 @@ def test_a_family_is_held_out_whole(hairpins, tmp_path):
     family.to_csv(tmp_path / "families.csv", index_label="sequence_id")
     training, held = splits.split(measured, families=tmp_path / "families.csv")
     assert len(held) and not set(family[training.ids]) & set(family[held.ids])
+    (tmp_path / "families.csv").write_text("sequence_id,family\nunknown,a")
+    with pytest.raises(kit.KitError, match="names none"):
+        splits.split(measured, families=tmp_path / "families.csv")
 
 
 @pytest.mark.parametrize(("way", "tolerance"), [("exact", 1e-3), ("sampled", 0.07)])
@@ -115,7 +118,7 @@ def test_features_are_folded_once_and_survive_extreme_sequences(monkeypatch):
     first = rna.structure_features(texts)
     np.testing.assert_allclose(first[:, :6].sum(axis=1), 1, atol=2e-3)
     assert first[5:9, 2].min() > 0.9 and first[100, 5] > 0.99
-    monkeypatch.setattr(features, "_fold_and_keep", None)
+    monkeypatch.setattr("kit.rna.cache._fold_and_keep", None)
     np.testing.assert_array_equal(rna.structure_features(texts[::-1])[-1], first[0])
 
 
@@ -127,3 +130,13 @@ def test_pair_files_are_found_anywhere_under_a_folder(tmp_path):
     for texts, cause in [(["GAA"], "must be 1 to 3"), (["GAACC", "A"], r"no 1\.txt")]:
         with pytest.raises(kit.KitError, match=cause):
             rna.structure_features(texts, rna.Features(pairs="files"), tmp_path)
+
+
+def test_replicates_pair_up_by_library_in_any_row_order(reference, tmp_path):
+    table = pd.concat(pd.read_csv(path) for path in (reference / "rna").glob("train_PK90_*"))
+    table, found = table[table.sequence_id.isin(table.sequence_id[:100])], []
+    for rows in (table, table.sample(frac=1, random_state=0)):
+        rows.to_csv(tmp_path / "a.csv", index=False)
+        read = rna.read_train(tmp_path / "a.csv")
+        found.append(rna.score(np.zeros((len(read.bases), 2)), read))
+    assert found[0] == pytest.approx(found[1], abs=1e-9)

@@ -134,3 +134,23 @@ def test_the_shipped_models_know_that_a_mutation_frees_its_partner():
 def test_only_the_command_line_imports_the_track():
     core = [p for p in (ROOT / "kit").rglob("*.py") if p.parent.name != "rna"]
     assert [p.name for p in core if "kit.rna" in p.read_text("utf-8")] == ["cli_rna.py"]
+
+
+def test_a_run_resumes_exactly_and_knows_what_its_parent_held_out(models, hairpins, tmp_path):
+    options = {"init": models[0].path, "steps": 4, "fold": 3, "resume": True, **TINY}
+    rna.train(hairpins.train, out=tmp_path / "cut", minutes=1e-9, **options)
+    cut, whole = (rna.train(hairpins.train, out=tmp_path / n, **options) for n in ("cut", "whole"))
+    torch.testing.assert_close(cut.model.state_dict(), whole.model.state_dict(), atol=0, rtol=0)
+    before = models[0].model.state_dict()
+    assert not any(torch.equal(t, before[name]) for name, t in cut.model.state_dict().items())
+    assert rna.blend([cut.path], hairpins.train, out=tmp_path / "blend", fold=3).notes
+
+
+def test_when_a_member_gives_nan_the_others_answer(models, capsys):
+    good, broken = models[0].model, rna.build()
+    broken.embed.bias.data[0] = math.nan
+    found = rna.predict(rna.ensemble.Ensemble([good, broken], [0.0, 1.0]), "GGAAC")
+    np.testing.assert_allclose(found, rna.predict(good, "GGAAC"), atol=1e-6)
+    assert "5 bases lacked" in capsys.readouterr().out
+    with pytest.raises(kit.KitError, match="No model"):
+        rna.predict(broken, "GGAAC")

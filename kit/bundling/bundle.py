@@ -13,7 +13,7 @@ from kit.bundling.wheels import kit_wheel, torch_geometric_wheel
 from kit.ensemble.file import Weights, load_ensemble, write_into
 from kit.errors import KitError
 from kit.files import PathLike, as_path, packaged, writing_folder
-from kit.models.base import own_code
+from kit.models.own_code import own_code
 from kit.platform import COMPETITION_SLUG
 
 

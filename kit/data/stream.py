@@ -30,6 +30,7 @@ class Stream:
     lengths: Callable[[Any, np.random.Generator], np.ndarray]  # an item of length 0 sits out
     tokens: int
     seed: int = 0
+    coarsely: bool = True
 
     def plans(self, start: tuple[int, int] = (0, 0)) -> Iterator[Plan]:
         """The order depends only on the seed, so a position is all that resuming needs."""
@@ -56,5 +57,6 @@ class Stream:
     def _batches(self, part: Any, rng: np.random.Generator) -> list[np.ndarray]:
         lengths = self.lengths(part, rng)
         rows = rng.permutation(np.flatnonzero(lengths))
-        batches = length_sorted_batches(coarse(lengths[rows]), self.tokens)
+        lengths = coarse(lengths) if self.coarsely else lengths
+        batches = length_sorted_batches(lengths[rows], self.tokens)
         return [rows[batches[i]] for i in rng.permutation(len(batches))]

@@ -110,8 +110,8 @@ def read_csv(path: Path, types: Types, skip_empty_rows: bool = True) -> Columns:
     for _, chunk in csv_chunks(path, dict.fromkeys(types, pa.string()), skip_empty_rows):
         for name, dtype in types.items():
             text = pc.utf8_trim_whitespace(chunk[name])
-            if dtype is np.int64 and pc.any(pc.match_substring(text, ".")).as_py():
-                text = pc.replace_substring_regex(text, r"\.0*$", "")  # 7.0 is a whole number
+            if pc.any(pc.match_substring(text, ".")).as_py():  # 7.0 is a whole number too
+                text = pa.array(numbers(path, name, text, np.float64))
             parts[name].append(numbers(path, name, text, dtype))
     return {name: np.concatenate(columns) for name, columns in parts.items()}
 

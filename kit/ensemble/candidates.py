@@ -15,7 +15,7 @@ from kit.ensemble.mix import Member
 from kit.errors import KitError
 from kit.files import cache_folder, writing
 from kit.inference.predict import Average, Runner, View, views
-from kit.models.base import own_code
+from kit.models.own_code import own_code
 
 
 class Prediction(NamedTuple):
@@ -58,7 +58,7 @@ class Predictor:
             return Prediction(*(saved[name][()] for name in Prediction._fields))
 
     def _predict(self, runner: Runner, draws: int) -> Prediction:
-        events = self.events
+        events = runner.inputs.candidates(self.events)
         runner.run(events, View(), runner.rows(events, View())[:8])  # start-up is not its pace
         average, alone = Average(len(events)), np.zeros((len(events), 3))
         scores, started = [], time.monotonic()

@@ -12,8 +12,8 @@ from kit.ensemble.lab import load_candidates
 from kit.ensemble.mix import average
 from kit.errors import KitError
 from kit.files import PathLike, as_path, cache_folder
-from kit.models.base import import_code
 from kit.models.convert import convert
+from kit.models.own_code import import_code
 from kit.platform import attached, find_in_runs
 from kit.sources import Data
 

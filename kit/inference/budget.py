@@ -107,7 +107,7 @@ class _Work:
             lengths = np.minimum(self.events[index].counts, runner.pulses)
             began = time.monotonic()
             self._run(index, self.first, began + TRIAL_SHARE * (self.deadline - began))
-            needs.append(lengths[self.waiting[index, self.first]].sum() * runner.seconds_per_pulse)
+            needs.append(lengths[self.waiting[index, self.first]].sum() * runner.seconds_per_token)
             if needs[-1] < self.deadline - time.monotonic():
                 return index
         return int(np.argmin(needs)) if needs else 0

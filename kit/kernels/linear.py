@@ -39,6 +39,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "no
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:
     """x @ weight.T by oneDNN, which in float32 can be twice as fast as torch's default."""
+    if then == "relu":  # oneDNN's own would turn a NaN into 0, and hide a fault
+        return product(x, weight, bias).relu_()
     bias = None if bias is None else bias.to(x.dtype)
     slope, exact = [SLOPES[then]] if then == "leaky_relu" else [], "none" * (then == "gelu")
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, then, slope, exact)

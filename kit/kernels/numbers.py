@@ -14,7 +14,7 @@ ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
 
 # Sums may be reordered, but a NaN must stay one.
 FAST = {"reassoc", "contract", "arcp", "nsz"}
-loop = numba.njit(cache=True, nogil=True, fastmath=FAST, error_model="numpy")
+loop: Any = numba.njit(cache=True, nogil=True, fastmath=FAST, error_model="numpy")
 inline = numba.njit(inline="always", fastmath=FAST, error_model="numpy")
 
 f32 = np.float32  # one float64 constant would halve a loop's speed

@@ -1,10 +1,8 @@
 """What every model has in common, and the register of architectures."""
 
 import importlib
-import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ClassVar, TypeVar
@@ -16,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from kit.data.inputs import Inputs
 from kit.data.splits import Selection
 from kit.errors import KitError
-from kit.files import PathLike, as_path
 
 BUILT_IN = ("dynedge", "graph", "lstm", "iseecube", "icemix")  # modules of kit.models
 ARCHITECTURES: dict[str, type["Model"]] = {}
@@ -127,30 +124,3 @@ def create(name: str, inputs: Inputs, arguments: dict[str, Any], most: int = MAX
         ZeroDivisionError,
     ) as error:
         raise KitError(f"Cannot build {name} from {arguments}: {error}") from error
-
-
-def import_code(path: PathLike) -> None:
-    """Run a user's module, so that it registers its models. No model file can ask for this."""
-    path = as_path(path)
-    spec = importlib.util.spec_from_file_location(f"kit_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise KitError(f"{path} is not a Python file.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # as for a script, the modules beside it can be imported
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-
-
-def own_code(name: str) -> list[str]:
-    """The files of the user's own classes behind an architecture, base classes first."""
-    files = []
-    for cls in reversed(architecture(name).__mro__):
-        if issubclass(cls, Model) and not cls.__module__.startswith("kit."):
-            file = getattr(sys.modules[cls.__module__], "__file__", None)
-            if not file:
-                raise KitError(
-                    f"{cls.__name__} is defined in a notebook cell. Put it in a module with "
-                    "%%writefile, and load that with kit.import_code."
-                )
-            files.append(file)
-    return list(dict.fromkeys(files))

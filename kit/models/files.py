@@ -85,7 +85,7 @@ def load(path: PathLike, input_type: type | None = Inputs) -> Model:
             raise KitError(f"it holds a model for other data ({header['architecture']}).")
         inputs = architecture(header["architecture"]).input_type(**header["inputs"])
         # Building stops as soon as the header asks for far more weights than the file holds.
-        most = 2**24 + 2 * sum(max(tensor.numel(), LEAST_CHARGE) for tensor in tensors.values())
+        most = 2**28 + 2 * sum(max(tensor.numel(), LEAST_CHARGE) for tensor in tensors.values())
         with torch.random.fork_rng([]):
             model = create(header["architecture"], inputs, header["arguments"], most)
         model.load_state_dict(tensors)
@@ -93,7 +93,7 @@ def load(path: PathLike, input_type: type | None = Inputs) -> Model:
         model.trained_on  # noqa: B018 (a damaged record should fail here, by the file's name)
     except KitError as error:
         raise KitError(f"{path}: {error}") from error
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:300]
         raise KitError(f"{path}: its header and its weights do not agree ({reason}).") from error
     return model.eval()

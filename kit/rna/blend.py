@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ import pandas as pd
 
 from kit.ensemble.folder import copy_members, model_files, write_index
 from kit.ensemble.weights import blended, powell
+from kit.errors import KitError
 from kit.files import PathLike, as_path, output_folder, writing_folder
 from kit.rna import splits
-from kit.rna.ensemble import predict_each
 from kit.rna.evaluate import family
 from kit.rna.files import Files, read_train
-from kit.rna.metric import scored_truth
+from kit.rna.metric import mean_error, scored_truth
 from kit.rna.network import load
+from kit.rna.prediction import predict_each
 
 
 @dataclass
@@ -52,10 +54,11 @@ def blend(
     held = splits.sample(splits.split(read_train(files), "fold", fold, families)[1], sequences)
     scored, truth = scored_truth(held)
     each = predict_each(members, held, **options)[:, scored]
-
-    def metric(predicted: np.ndarray) -> float:
-        return float(abs(predicted.clip(0, 1) - truth).mean(dtype=float))
-
+    metric = partial(mean_error, truth=truth)
+    if not np.isfinite(each).all():
+        raise KitError(
+            f"{paths[np.isfinite(each).all(axis=(1, 2)).argmin()]} gives NaN; leave it out."
+        )
     names = np.array([family(member) for member in members])
     groups = {name: each[names == name] for name in sorted(set(names.tolist()), reverse=True)}
     means = np.stack([group.mean(axis=0) for group in groups.values()])
@@ -71,11 +74,11 @@ def blend(
     }
     steps = np.linspace(0, 1, 17 if len(groups) == 2 else 0)
     by_share = pd.Series({s: metric(blended(np.array([s, 1 - s]), means)) for s in steps})
-    same = {"split": "fold", "fold": fold, "families": bool(families)}
+    same = splits.describe("fold", fold, families)
     notes = [
         f"WARNING: {path.name} held out other sequences, so it may have learnt these."
         for path, member in zip(paths, members, strict=True)
-        if not same.items() <= member.card.get("validation", same).items()
+        if member.card.get("splits", [same]) != [same]
     ]
     table, result = pd.Series(weights, [p.stem for p in paths]), metric(blended(shares, means))
     return Blend(as_path(out), table, result, pd.DataFrame(sizes), by_share, notes)

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kit.rna.ensemble import Weights, load_ensemble, predict_each
+from kit.rna.ensemble import Weights, load_ensemble
 from kit.rna.files import Files, read_train
 from kit.rna.metric import score, scored_truth
 from kit.rna.network import Network
+from kit.rna.prediction import predict_each
 from kit.rna.splits import landmarks
 
 
@@ -23,12 +24,12 @@ def evaluate(files: Files, weights: Weights = None, **options: Any) -> pd.DataFr
     present = set(landmarks(measured))
     if any(present & set(model.card.get("landmarks", [])) for model in ensemble.models):
         print("WARNING: a model was trained on some of these sequences, so its score is too good.")
-    (scored, truth), shares = scored_truth(measured), np.array(ensemble.weights)
+    scored, truth = scored_truth(measured)
     each = predict_each(ensemble.models, measured, **options)
     names = np.array([family(model) for model in ensemble.models])
     found = {name: each[names == name].mean(axis=0) for name in dict.fromkeys(names.tolist())}
     if len(each) > 1:
-        found["blend"] = np.average(each, 0, shares).clip(0, 1)
+        found["blend"] = ensemble.mix(each)
     owner, rows = np.arange(len(measured)).repeat(measured.lengths)[scored], {}
     for name, predicted in found.items():
         mean = score(predicted, measured)

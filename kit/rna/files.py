@@ -1,8 +1,7 @@
-"""Read the competition's train, test and pair-probability files."""
+"""Read the competition's train and test files."""
 
 import os
 from collections.abc import Iterable, Iterator
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from kit.rna.sequences import REAGENTS, Sequences
 
 Files = PathLike | Iterable[PathLike] | Sequences
 TEXT = {"sequence_id": pa.string(), "sequence": pa.string()}
+QUALITY = ["reads", "signal_to_noise", "sn_filter"]
 LARGEST = np.finfo(np.float16).max
 
 
@@ -29,8 +29,12 @@ def read_train(files: Files) -> Sequences:
     if not chunks:
         raise KitError(f"There are no measurements in {', '.join(map(str, paths)) or 'no file'}.")
     rows = pd.concat([table for table, *_ in chunks], ignore_index=True)
-    # The file is not a key: one reagent's rows may be kept apart from the other's.
-    rows["replicate"] = rows.groupby(["id", "checksum", "reagent"], sort=False).cumcount()
+    # In their libraries' order, the nth row of one reagent belongs with the nth of the other.
+    rows["replicate"] = (
+        rows.sort_values("library", kind="stable")
+        .groupby(["id", "checksum", "reagent"], sort=False)
+        .cumcount()
+    )
     item = rows.groupby(["id", "checksum", "replicate"], sort=False).ngroup().to_numpy()
     first = np.unique(item, return_index=True)[1]
     offsets, passed = to_offsets(rows.length.to_numpy()[first]), np.zeros((len(first), 2), bool)
@@ -57,9 +61,10 @@ def _train_chunks(path: Path) -> Iterator[tuple[pd.DataFrame, np.ndarray, np.nda
     values = [f"reactivity_{base + 1:04}" for base in range(width)]
     errors = [name.replace("_", "_error_") for name in values]
     errors = errors if present & set(errors) else []
-    quality = sorted(present & {"reads", "signal_to_noise", "sn_filter"})
+    quality = sorted(present & set(QUALITY))
     types = dict.fromkeys([*values, *errors, *quality], pa.float32())
-    for line, chunk in csv_chunks(path, TEXT | {"experiment_type": pa.string()} | types):
+    types |= dict.fromkeys(["experiment_type", *present & {"dataset_name"}], pa.string())
+    for line, chunk in csv_chunks(path, TEXT | types):
         sequences = _sequences(path, line, chunk)
         for row in np.flatnonzero(sequences.lengths > width)[:1]:
             raise KitError(
@@ -74,7 +79,11 @@ def _train_chunks(path: Path) -> Iterator[tuple[pd.DataFrame, np.ndarray, np.nda
             )
         value = _block(chunk, values)
         error = np.nan_to_num(abs(_block(chunk, errors))) if errors else np.zeros_like(value)
+        library = pd.Series(
+            chunk["dataset_name"].fill_null("") if "dataset_name" in types else names
+        )
         table = pd.DataFrame({
+            "library": library.str.replace("DMS|2A3", "", case=False, regex=True),
             "id": sequences.ids,
             "checksum": pd.util.hash_array(np.array(sequences.texts, object), categorize=False),
             "reagent": reagent,
@@ -90,17 +99,16 @@ def _block(chunk: pa.Table, names: list[str]) -> np.ndarray:
 
 
 def _passes(quality: pd.DataFrame, value: np.ndarray, error: np.ndarray) -> np.ndarray:
-    """The hosts' SN_filter. Where its column is missing, it is worked out as they did."""
-    if "sn_filter" in quality:
-        return quality.sn_filter.to_numpy() > 0
-    if "signal_to_noise" in quality:
-        strong = quality.signal_to_noise.to_numpy() > 1
-    else:  # mean value over mean error, without the first and last base that has an error
-        known = (error > 0) & np.isfinite(value)
-        seen = known.cumsum(axis=1)
-        inner = known & (seen > 1) & (seen < seen[:, -1:])
-        strong = (np.sum(value - error, axis=1, where=inner) > 0) | ~known.any(axis=1)
-    return strong & (quality.reads.to_numpy() > 100 if "reads" in quality else True)
+    """The hosts' SN_filter. Where it is missing, it is worked out as they did."""
+    quality = quality.reindex(columns=QUALITY)
+    # Mean value over mean error, without the first and the last base that has an error.
+    known = (error > 0) & np.isfinite(value)
+    seen = known.cumsum(axis=1)
+    inner = known & (seen > 1) & (seen < seen[:, -1:])
+    strong = (np.sum(value - error, axis=1, where=inner) > 0) | ~known.any(axis=1)
+    strong = np.where(quality.signal_to_noise.isna(), strong, quality.signal_to_noise > 1)
+    worked_out = strong & ~(quality.reads <= 100)
+    return np.where(quality.sn_filter.isna(), worked_out, quality.sn_filter > 0)
 
 
 def _sequences(path: Path, line: np.ndarray, chunk: pa.Table) -> Sequences:
@@ -121,35 +129,3 @@ def read_test(path: PathLike) -> Iterator[tuple[Sequences, np.ndarray]]:
                 f"{sequences.lengths[row]} bases."
             )
         yield sequences, first
-
-
-@cache
-def pair_files(folder: Path) -> dict[str, str]:
-    """The folder that holds each sequence id's file, anywhere under this one."""
-    if not folder.is_dir():
-        raise KitError(f"The folder of pair files, {folder}, does not exist.")
-    return {
-        name.removesuffix(".txt"): parent
-        for parent, _, names in os.walk(folder, followlinks=True)
-        for name in names
-        if name.endswith(".txt")
-    }
-
-
-def read_pairs(folder: Path, sequence_id: str, length: int) -> np.ndarray:
-    """(bases, 2): the sum and the greatest of each base's pair probabilities."""
-    if sequence_id not in pair_files(folder):
-        pair_files.cache_clear()  # so that a second try sees files that were added meanwhile
-        raise KitError(f"There is no {sequence_id}.txt under {folder}.")
-    path = Path(pair_files(folder)[sequence_id], f"{sequence_id}.txt")
-    try:
-        pairs = np.array(path.read_text("utf-8-sig").split(), float).reshape(-1, 3)
-    except ValueError as error:
-        raise KitError(f"{path} must have lines of `i j p` ({error}).") from error
-    bases, chance = pairs[:, :2].T.ravel(), np.tile(pairs[:, 2], 2)
-    if not ((bases >= 1) & (bases <= length) & (chance >= 0) & (chance <= 1.001)).all():
-        raise KitError(f"{path}: i and j must be 1 to {length}, and p from 0 to 1.")
-    found, places = np.zeros((2, length)), bases.astype(int) - 1
-    np.add.at(found[0], places, chance)
-    np.maximum.at(found[1], places, chance)
-    return found.T

@@ -13,7 +13,11 @@ LOSSES = ("error-aware", "error-aware-mse", "mae", "mse")
 def score(predicted: np.ndarray, measured: Sequences) -> float:
     """Mean absolute error of (bases, reagents) against measurements clipped to 0..1."""
     scored, truth = scored_truth(measured)
-    return float(abs(predicted[scored] - truth).mean(dtype=float))
+    return mean_error(predicted[scored], truth)
+
+
+def mean_error(predicted: np.ndarray, truth: np.ndarray) -> float:
+    return float(abs(predicted.clip(0, 1) - truth).mean(dtype=float))
 
 
 def scored_truth(measured: Sequences) -> tuple[np.ndarray, np.ndarray]:

@@ -18,8 +18,6 @@ from kit.models.base import Model, register
 from kit.models.layers import Linear, Norm
 from kit.rna.features import Features
 from kit.rna.sequences import LETTERS, REAGENTS, Sequences
-from kit.training.recipes import Recipe
-from kit.training.settings import Settings
 
 
 @dataclass
@@ -72,6 +70,7 @@ class Network(Model):
 
     inputs: Features  # type: ignore[assignment]
     input_type, threadsafe = Features, True
+    rigid = ("width", "heads", "kernel")
 
     def __init__(
         self, inputs: Any, width: int = 192, stages: int = 4, heads: int = 4, kernel: int = 17
@@ -91,23 +90,6 @@ class Network(Model):
                 x = convolution(x, batch)
             x = attention(x, keys)
         return self.out(self.norm(x)).float().sigmoid()
-
-
-SMALL = Settings(
-    steps=2_000, loss="error-aware", step_events=24, optimizer="muon", learning_rate=6e-3,
-    weight_decay=0.05, validations=5,
-)  # fmt: skip
-RECIPES = {
-    "small": Recipe("rna-reactivity", {"width": 48, "stages": 2, "heads": 2}, Features(), SMALL),
-    "full": Recipe("rna-reactivity", {}, Features(), SMALL).changed(
-        steps=200_000, step_events=128, learning_rate=2e-3, ema=0.999, validations=50
-    ),
-}
-
-
-def build(**changes: Any) -> Model:
-    """An untrained small model, for instance `build(profiles="exact", width=96)`."""
-    return RECIPES["small"].changed(**changes).build()
 
 
 def load(path: PathLike) -> Network:

@@ -37,7 +37,8 @@ class Sequences:
         """From letters in either case, with T for U. `where` names a bad one's place."""
         if isinstance(texts, Sequences):
             return texts
-        texts = [text.strip() for text in ([texts] if isinstance(texts, str) else texts)]
+        given = [texts] if isinstance(texts, str) else texts
+        texts = [text.strip() if isinstance(text, str) else "" for text in given]
         lengths = np.array([len(text) for text in texts], np.int64)
         for i in np.flatnonzero((lengths == 0) | (lengths > MAX_LENGTH))[:1]:
             raise KitError(

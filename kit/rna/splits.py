@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kit.data.tables import csv_chunks
 from kit.errors import KitError, require_one_of
@@ -24,7 +25,10 @@ def folds(sequences: Sequences, families: PathLike | None = None) -> np.ndarray:
     family: dict[str, str] = {}
     types = {"sequence_id": pa.string(), "family": pa.string()}
     for _, chunk in csv_chunks(as_path(families), types) if families else []:
-        family.update(zip(*(chunk[name].to_pylist() for name in types), strict=True))
+        ids, names = (pc.utf8_trim_whitespace(chunk[name]).to_pylist() for name in types)
+        family.update(zip(ids, names, strict=True))
+    if families and family.keys().isdisjoint(sequences.ids):
+        raise KitError(f"{families} names none of these sequences, such as {sequences.ids[0]}.")
     keys = (family.get(i) or text for i, text in zip(sequences.ids, sequences.texts, strict=True))
     return np.array([zlib.crc32(key.encode()) % FOLDS for key in keys])
 
@@ -60,6 +64,10 @@ def split(
     held_out = replace(sequences, reactivity=np.where(middle, np.float16("nan"), reactivity))
     inner = replace(sequences, reactivity=np.where(middle, reactivity, np.float16("nan")))
     return inner[short], held_out
+
+
+def describe(how: str, fold: int, families: PathLike | None) -> str:
+    return "by length" if how == "lengths" else f"fold {fold}" + " of families" * bool(families)
 
 
 def sample(sequences: Sequences, count: int) -> Sequences:

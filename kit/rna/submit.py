@@ -13,8 +13,10 @@ from kit.data.events import gather_ranges
 from kit.errors import KitError
 from kit.files import PathLike, as_path, output_file, writing
 from kit.platform import progress_bar
-from kit.rna.ensemble import Weights, load_ensemble, predict
+from kit.rna.ensemble import Weights, load_ensemble
 from kit.rna.files import read_test
+from kit.rna.pairs import find_pairs
+from kit.rna.prediction import predict
 from kit.rna.sequences import REAGENTS
 
 SCHEMA = pa.schema({"id": pa.int64()} | {f"reactivity_{name}": pa.float32() for name in REAGENTS})
@@ -29,23 +31,27 @@ def submit(test: PathLike, out: PathLike, weights: Weights = None, **options: An
         raise KitError(f"The submission would overwrite {test}; choose another --out.")
     for model in ensemble.models:
         model.inputs.require(options.get("pair_files"))
-    rows = _count_rows(as_path(test))
+    reads_pairs = any(model.inputs.pairs == "files" for model in ensemble.models)
+    rows = _count_rows(as_path(test), as_path(options["pair_files"]) if reads_pairs else None)
     with writing(out) as temporary, ExitStack() as stack:
         writer = _writer(temporary, out.suffix.lower(), stack)
         bar = stack.enter_context(progress_bar(total=rows, unit="base", unit_scale=True))
         for sequences, first in read_test(test):
             found = predict(ensemble, sequences, **options).round(4)
-            if not np.isfinite(found).all():
-                raise KitError("A model gave NaN, so nothing was written; try --precision float32.")
             ids = np.r_[gather_ranges(first, sequences.lengths)[1]]
             writer.write_table(pa.table([ids, *found.T], schema=SCHEMA))
             bar.update(len(ids))
     return rows
 
 
-def _count_rows(test: Path) -> int:
+def _count_rows(test: Path, pair_files: Path | None) -> int:
     """Read the whole file once, so that a bad last row is found now and not after hours."""
-    spans = [np.stack([first, first + part.lengths]) for part, first in read_test(test)]
+    spans = []
+    for sequences, first in read_test(test):
+        spans.append(np.stack([first, first + sequences.lengths]))
+        if pair_files:
+            for sequence_id in sequences.ids:
+                find_pairs(pair_files, sequence_id)
     if not spans:
         raise KitError(f"{test} lists no sequences.")
     starts, ends = np.sort(np.concatenate(spans, axis=1))

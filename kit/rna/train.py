@@ -15,11 +15,12 @@ from kit.errors import require_one_of
 from kit.files import PathLike
 from kit.hardware import Device
 from kit.rna import splits
-from kit.rna.ensemble import run
 from kit.rna.features import structure_features
 from kit.rna.files import Files, read_train
 from kit.rna.metric import LOSSES, base_losses, score
-from kit.rna.network import RECIPES, load, make_batch
+from kit.rna.network import load, make_batch
+from kit.rna.prediction import run
+from kit.rna.recipes import RECIPES
 from kit.rna.sequences import Sequences
 from kit.training.grow import inherit
 from kit.training.job import Job, output_model
@@ -31,7 +32,7 @@ from kit.training.runs import Run
 class ReactivityJob(Job):
     training: Sequences
     held: Sequences
-    split: dict[str, Any]
+    splits: list[str]  # how this run and its ancestors held sequences out
     pair_files: PathLike | None
     error_scale: float
     error_offset: float
@@ -54,6 +55,10 @@ class ReactivityJob(Job):
             for sequences in (self.training, self.validation)
         )
         self.landmarks = {*self.model.card.get("landmarks", []), *splits.landmarks(self.training)}
+        if len(self.splits) > 1:
+            self.say(
+                f"WARNING: the starting model held out {self.splits[0]}, so the score is too good."
+            )
         lengths, seed = self.training.lengths, self.recipe.settings.seed
         return Stream(1, lambda _: self.training, lambda *_: lengths, tokens, seed)
 
@@ -68,9 +73,9 @@ class ReactivityJob(Job):
         return base_losses(self.recipe.settings.loss, predicted, *given).sum() / 200
 
     def score(self, model: Any) -> float:
-        options = self.precision, self.ranks.device
+        options = {"precision": self.precision, "device": self.ranks.device}
         return score(
-            run(model, self.validation, self.validation_structure, *options), self.validation
+            run(model, self.validation, self.validation_structure, **options), self.validation
         )
 
     def card(self) -> dict[str, Any]:
@@ -80,7 +85,7 @@ class ReactivityJob(Job):
             "items": "sequences",
         }
         record = {"measurements": self.data_identity, "landmarks": sorted(self.landmarks)}
-        return record | {"validation": validation | self.split}
+        return record | {"validation": validation, "splits": self.splits}
 
 
 def train(
@@ -120,8 +125,9 @@ def train(
     training, held = splits.split(read_train(files), split, fold, families)
     rng = np.random.default_rng(plan.settings.seed)
     errors = (rng.lognormal(0, 0.4), rng.uniform(0, 0.05)) if vary_errors else (1.0, 0.0)
-    record = {"split": split, "fold": fold, "families": bool(families)}
+    earlier = parent.card.get("splits", []) if parent else []
+    record = list(dict.fromkeys([*earlier, splits.describe(split, fold, families)]))
     with joined(device) as ranks:
         common = (f"rna {recipe}", plan, model, out, ranks, precision, parent, fresh, quiet)
         job = ReactivityJob(*common, training, held, record, pair_files, *errors)
-        return job.run(checkpoint, started + 60 * minutes if steps and minutes else np.inf)
+        return job.run(checkpoint, started, steps and minutes)

@@ -6,18 +6,10 @@ import numba
 import numpy as np
 from numpy.random import exponential, normal, poisson, random
 
+from kit.data.first_guess import GROUP_INDEX, SPEED
 from kit.simulation.ice import Ice, scattering_length
-from kit.simulation.particles import DX, DY, DZ, GLOW, LENGTH, SPEED, TIME, Vector, X, Y, Z
-from kit.simulation.tables import (
-    ANGLES,
-    COS_CONE,
-    GROUP_INDEX,
-    LOGITS,
-    RADII,
-    SIN_CONE,
-    TURNS,
-    fading,
-)
+from kit.simulation.particles import DX, DY, DZ, GLOW, LENGTH, TIME, Vector, X, Y, Z
+from kit.simulation.tables import ANGLES, COS_CONE, LOGITS, RADII, SIN_CONE, TURNS, fading
 
 LIGHT_SPEED = SPEED / GROUP_INDEX
 YIELD = 49.0  # photons per metre of track, times a sensor's effective area in square metres

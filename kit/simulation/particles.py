@@ -9,9 +9,10 @@ import numba
 import numpy as np
 from numpy.random import exponential, normal, poisson, random, uniform
 
+from kit.data.first_guess import SPEED
+
 X, Y, Z, TIME, DX, DY, DZ, LENGTH, GLOW = range(9)  # GLOW is in metres of bare muon track (per m)
 MAX_SOURCES = 96
-SPEED = 0.2998  # m/ns
 
 MUON, ARRIVING_TRACK, STARTING_TRACK, CASCADE = range(4)
 COINCIDENT_SHARE = 0.1

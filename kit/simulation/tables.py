@@ -20,7 +20,6 @@ ANGLES, TURNS = 17, 5
 LOGITS = np.linspace(-8, 6, 22)
 CHANCES = 1 / (1 + np.exp(-LOGITS))  # at which the delays' quantiles are stored
 
-GROUP_INDEX = 1.356
 COS_CONE = 1 / 1.32  # the Cherenkov angle, from the phase index
 SIN_CONE = np.sqrt(1 - COS_CONE**2)
 

@@ -3,7 +3,7 @@
 import math
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from kit.data.stream import Plan, Stream
 from kit.errors import KitError
 from kit.files import PathLike, as_path, output_file
-from kit.hardware import choose_precision, cpu_workers, token_budget
+from kit.hardware import choose_precision, token_budget
 from kit.models.base import Model
 from kit.models.files import describe, save
 from kit.training.checkpoint import BEST, Progress, load_checkpoint, save_checkpoint
@@ -21,6 +21,7 @@ from kit.training.loop import Loop
 from kit.training.ranks import Ranks, leave
 from kit.training.recipes import Recipe
 from kit.training.runs import Run, find_checkpoint, keep_previous, run_folder
+from kit.workers import cpu_workers
 
 BATCHES_PER_STEP = 3  # at least, so that every step mixes short and long items
 
@@ -74,8 +75,9 @@ class Job(ABC):
         if self.ranks.leads and not self.quiet:
             print(text)
 
-    def run(self, checkpoint: Path | None, deadline: float) -> Run:
-        """Train until the schedule ends or the `time.monotonic()` deadline, and write the best."""
+    def run(self, checkpoint: Path | None, started: float, minutes: float | None) -> Run:
+        """Train until the schedule ends or `minutes` have passed, and write the best model."""
+        deadline = started + 60 * (minutes or math.inf)
         stream, leads = self._start(checkpoint), self.ranks.leads
         progress, average = self.progress, self.learner.average
         if checkpoint:
@@ -109,12 +111,16 @@ class Job(ABC):
         resolved = {
             "tokens": settings.tokens or min(budget, mixed),
             "validation": settings.validation_events or affordable,
+            "coarsely": 1,
         }
         self.progress = Progress(self._identity(), resolved)
         if checkpoint:
             self.progress = load_checkpoint(checkpoint, self.progress.identity, self.learner)
         self.say(f"Training {self.name} ({size:,} weights) on {device} in {str(dtype)[6:]}.")
-        return self.prepare(*(self.progress.resolved[name] for name in resolved))
+        resolved = self.progress.resolved
+        stream = self.prepare(resolved["tokens"], resolved["validation"])
+        # A checkpoint's place in the stream holds only for the batches as they were cut then.
+        return replace(stream, coarsely=bool(resolved.get("coarsely")))
 
     def _checkpoint(self) -> None:
         save_checkpoint(run_folder(self.out), self.progress, self.learner)

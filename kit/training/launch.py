@@ -10,7 +10,7 @@ from typing import Any
 from kit.data.folder import DataFolder
 from kit.errors import KitError
 from kit.files import PACKAGE
-from kit.models.base import own_code
+from kit.models.own_code import own_code
 
 
 def launch(

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from kit.data.stream import Plan
-from kit.hardware import autocast, workers
+from kit.hardware import autocast
 from kit.training.optimizers import make_optimizers
 from kit.training.ranks import Ranks
 from kit.training.settings import Settings
+from kit.workers import workers
 
 Loss = Callable[[nn.Module, Plan], Tensor]  # builds the planned batch, and sums its items' losses
 

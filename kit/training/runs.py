@@ -88,9 +88,10 @@ def compare(runs: Iterable[Run | PathLike]) -> tuple[pd.DataFrame, pd.DataFrame]
     results, settings = [], []
     for run in opened:
         model, validation = run.model, run.model.card["validation"]
+        events = "simulated events" if run.simulated else "competition events"
         results.append({
             "score": run.score,
-            "scored on": "simulated events" if run.simulated else "competition events",
+            "scored on": validation.get("items", events),
             "weights": sum(parameter.numel() for parameter in model.parameters()),
             "training minutes": run.history.minutes.max(),
             "events seen": run.history.events.max(),

@@ -1,6 +1,5 @@
 """Train a recipe on a data folder: from the user's choices to a job, here or on several ranks."""
 
-import math
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -70,7 +69,7 @@ def train(
         )
         if parent and not checkpoint:
             job.say(growth)
-        return job.run(checkpoint, started + 60 * minutes if steps and minutes else math.inf)
+        return job.run(checkpoint, started, steps and minutes)
 
 
 def _split(data: DataFolder, model: Model, batches: str | Iterable[int] | None) -> Split:

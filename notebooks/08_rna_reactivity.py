@@ -109,6 +109,9 @@ plt.show()
 # block of lesson 4. It is never told *where* a base is, because position 400 would be new to it in
 # the test set. Order reaches it through the convolutions alone.
 #
+# With few sequences to learn from, attention never discovers that A pairs with U. So the small
+# recipe adds a layer that starts out looking for complementary stretches: `kit/rna/pairing.py`.
+#
 # Convolutions bring a trap, though: they read the padding beside a short sequence's end. Watch an
 # answer change with its batch mates, and then stop changing once padding is set to zero.
 
@@ -227,6 +230,6 @@ if files.synthetic if SUBMIT is None else SUBMIT:
 # ## Things to try
 #
 # 1. Train on `measured[measured.clean]` alone, with each loss. Which one misses the noisy rows?
-# 2. Map `runs / "sequence-0.safetensors"`. Does a briefly trained model know of pairs, or only of
-#    neighbours?
+# 2. Map `runs / "sequence-0.safetensors"`. Then train with `pairing=False`, and map again. Does
+#    that model know of pairs, or only of neighbours?
 # 3. Map a long RNA, such as CASP15's 720-base R1138, with a sequence-only model.

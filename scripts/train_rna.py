@@ -17,11 +17,12 @@ from kit import rna
 
 STRUCTURE = {"profiles": "sampled", "pairs": "vienna"}
 MEMBERS: dict[str, dict[str, Any]] = {
-    "sequence": {"steps": 2_600},
-    "features": {"steps": 1_500, **STRUCTURE},
-    "features-mae": {"steps": 1_500, "loss": "mae", **STRUCTURE},
+    "sequence": {},
+    "sequence-mae": {"loss": "mae"},
+    "features": STRUCTURE,
+    "features-mae": {"loss": "mae", **STRUCTURE},
 }
-SECOND_STAGE = {"steps": 800, "learning_rate": 0.004, "vary_errors": True}
+SECOND_STAGE = {"steps": 900, "learning_rate": 0.005, "vary_errors": True}
 MOST_MUTANTS = 120  # of one parent, since its thousand others teach little more
 
 
@@ -56,7 +57,7 @@ def main(folder: Path, data: Path) -> None:
         for seed, (path, changes) in enumerate(zip(paths, MEMBERS.values(), strict=True)):
             if stage == "both":
                 changes = SECOND_STAGE | {"init": folder / "first" / path.name, "seed": seed}
-            rna.train(measured, out=path, families=table, resume=True, validations=2, **changes)
+            rna.train(measured, out=path, families=table, resume=True, validations=1, **changes)
         print(rna.blend(paths, measured, families=table, out=folder / stage / "ensemble"))
         for weights in [*paths, folder / stage / "ensemble"] if stage == "first" else []:
             scores = rna.evaluate(data / "train_PK90_Twist.csv.gz", weights)

@@ -49,7 +49,7 @@ def test_the_track_fit_finds_a_cherenkov_cone_that_misleads_the_line_fit():
     ahead = xyz @ way
     aside = np.linalg.norm(xyz - ahead[:, None] * way, axis=1)
     time = 10_000 + (ahead + 0.917 * aside) / 0.2998
-    lit = [i for i in np.argsort(time) if aside[i] < 70 and abs(ahead[i]) < 150]
+    lit = [i for i in np.argsort(time) if aside[i] < 90]
     event = make_events([(i, time[i], 300, 0) for i in lit])
     fitted = kit.make_batch(event, INPUTS).features[:, 0, HEADING].numpy()
     assert kit.angular_error(fitted, -way) < 0.01 < kit.angular_error(kit.line_fit(event), -way)

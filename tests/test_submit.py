@@ -76,8 +76,8 @@ def team(*models):
 @pytest.fixture
 def paced(monkeypatch, data, tmp_path):
     monkeypatch.setattr(time, "monotonic", lambda: Clock.now)
-    monkeypatch.setattr("kit.inference.predict.token_budget", lambda *_: 64)
-    monkeypatch.setattr("kit.inference.predict.CPU_WORKERS", 1)
+    monkeypatch.setattr("kit.workers.token_budget", lambda *_: 64)
+    monkeypatch.setattr("kit.workers.CPU_WORKERS", 1)
 
     def submit(limit, paces=(1, 1)):
         ensemble = team(Paced([1, 0, 0], paces[0]), Paced([0, 1, 0], paces[1]))

@@ -17,6 +17,7 @@ from kit.models.attention import Block
 from kit.models.base import Model, register
 from kit.models.layers import Linear, Norm
 from kit.rna.features import Features
+from kit.rna.pairing import Pairing
 from kit.rna.sequences import LETTERS, REAGENTS, Sequences
 
 
@@ -70,20 +71,30 @@ class Network(Model):
 
     inputs: Features  # type: ignore[assignment]
     input_type, threadsafe = Features, True
-    rigid = ("width", "heads", "kernel")
+    rigid = ("width", "heads", "kernel", "pairing")
 
     def __init__(
-        self, inputs: Any, width: int = 192, stages: int = 4, heads: int = 4, kernel: int = 17
+        self,
+        inputs: Any,
+        width: int = 192,
+        stages: int = 4,
+        heads: int = 4,
+        kernel: int = 17,
+        pairing: bool = False,
     ) -> None:
         super().__init__(inputs)
         require_positive(stages=stages, kernel=kernel)
-        self.embed = Linear(len(LETTERS) + inputs.width, width)
+        self.pairing = Pairing() if pairing else None
+        self.embed = Linear(len(LETTERS) + inputs.width + 2 * pairing, width)
         self.convolutions = nn.ModuleList(ConvBlock(width, kernel | 1) for _ in range(3 * stages))
         self.attentions = nn.ModuleList(Block(width, heads, 2 * width) for _ in range(stages))
         self.norm, self.out = Norm(width), nn.Linear(width, len(REAGENTS))
 
     def forward(self, batch: BaseBatch) -> Tensor:
-        x = self.embed(batch.features).float()
+        x = batch.features
+        if self.pairing:
+            x = torch.cat([x, self.pairing(x[..., : len(LETTERS)], batch.mask)], dim=-1)
+        x = self.embed(x).float()
         keys = Keys(x.shape[1], None if batch.mask is None else batch.lengths)
         for stage, attention in enumerate(self.attentions):
             for convolution in self.convolutions[3 * stage : 3 * stage + 3]:

@@ -7,7 +7,7 @@ import importlib
 import time
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 IMPORTED_AT = time.time()  # for the command line, whose time limit counts from its start
 
 _MODULES = {

@@ -123,6 +123,7 @@ def test_missing_and_truncated_files_are_named(copy):
         {"encoding": "utf-8-sig", "lineterminator": "\r\n"},
         {"sep": ";", "index": False},
         {"sep": "\t"},
+        {"sep": ";", "decimal": ","},
         {"float_format": "%.9e"},
     ],
 )

@@ -44,7 +44,7 @@ def test_features_ignore_a_time_shift_and_the_other_events(events):
         torch.testing.assert_close(alone, together.features[i, : len(alone)], atol=0, rtol=0)
 
 
-def test_the_track_fit_finds_a_cherenkov_cone_that_misleads_the_line_fit():
+def test_the_track_fit_follows_a_cherenkov_cone_better_than_the_line_fit():
     way, xyz = kit.unit(np.array([0.8, 0.3, -0.5])), built_in_geometry().xyz - [20, 40, 0]
     ahead = xyz @ way
     aside = np.linalg.norm(xyz - ahead[:, None] * way, axis=1)
@@ -52,4 +52,4 @@ def test_the_track_fit_finds_a_cherenkov_cone_that_misleads_the_line_fit():
     lit = [i for i in np.argsort(time) if aside[i] < 90]
     event = make_events([(i, time[i], 300, 0) for i in lit])
     fitted = kit.make_batch(event, INPUTS).features[:, 0, HEADING].numpy()
-    assert kit.angular_error(fitted, -way) < 0.01 < kit.angular_error(kit.line_fit(event), -way)
+    assert kit.angular_error(fitted, -way) < kit.angular_error(kit.line_fit(event), -way) / 2

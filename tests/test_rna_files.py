@@ -17,7 +17,7 @@ def same(found, expected):
 
 
 def test_the_two_reagents_rows_become_one_item(hairpins, monkeypatch):
-    monkeypatch.setattr("kit.data.tables.CHUNK_BYTES", 50_000)
+    monkeypatch.setattr("kit.data.csv_files.CHUNK_BYTES", 50_000)
     table, read = pd.read_csv(hairpins.train), rna.read_train(hairpins.train)
     assert len(read) == len(table) / 2
     for item in (0, 77, len(read) - 1):
@@ -34,6 +34,7 @@ RESAVED = {
     "columns reversed": lambda t: t.iloc[:, ::-1].to_csv(index=False),
     "Windows": lambda t: "\ufeff" + t.to_csv(index=False, lineterminator="\r\n"),
     "semicolons, empty rows": lambda t: t.to_csv(index=False, sep=";") + ";" * (t.shape[1] - 1),
+    "decimal commas": lambda t: t.to_csv(sep=";", decimal=","),
     "one reagent first": lambda t: t.sort_values("experiment_type", kind="stable").to_csv(),
 }
 

@@ -67,7 +67,7 @@ def test_a_blend_reloads_and_scores_as_reported(models, hairpins, tmp_path, caps
 
 @pytest.mark.parametrize("name", ["s.csv", "s.csv.gz", "s.parquet"])
 def test_the_submission_has_a_row_for_each_base(models, hairpins, tmp_path, monkeypatch, name):
-    monkeypatch.setattr("kit.data.tables.CHUNK_BYTES", 1_000)
+    monkeypatch.setattr("kit.data.csv_files.CHUNK_BYTES", 1_000)
     test, out = pd.read_csv(hairpins.test), tmp_path / name
     rows = rna.submit(hairpins.test, out, models[0].path, precision="float32")
     table = pd.read_parquet(out) if "parquet" in name else pd.read_csv(out)

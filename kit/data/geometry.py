@@ -5,7 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from kit.data.tables import read_csv, refuse_duplicates
+from kit.data.csv_files import read_csv
+from kit.data.tables import refuse_duplicates
 from kit.errors import KitError
 from kit.files import PathLike, as_path
 

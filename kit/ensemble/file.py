@@ -29,7 +29,7 @@ def load_ensemble(weights: Weights = None) -> Ensemble:
     from kit.models.files import load
 
     path = as_path(weights or shipped_weights())
-    if not path.is_dir() and path.suffix != ".json":
+    if not path.is_dir() and path.suffix.lower() != ".json":
         model = load(path)
         return Ensemble([Member(path, model, model.inputs.max_pulses)], [[1.0]])
     return read_index(path, "icecube", _parse)

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from kit.data.csv_files import read_csv
 from kit.data.events import positions
-from kit.data.tables import read_csv, reading, refuse_degrees, refuse_duplicates
+from kit.data.tables import reading, refuse_degrees, refuse_duplicates
 from kit.directions import to_angles
 from kit.errors import KitError
 from kit.files import PathLike, as_path, writing

@@ -41,7 +41,7 @@ def load_ensemble(weights: Weights = None) -> Ensemble:
     if isinstance(weights, Ensemble | Network):
         return weights if isinstance(weights, Ensemble) else Ensemble([weights], [1.0])
     path = as_path(weights or shipped_weights())
-    if not path.is_dir() and path.suffix != ".json":
+    if not path.is_dir() and path.suffix.lower() != ".json":
         return Ensemble([load(path)], [1.0])
     ensemble = read_index(path, "rna", _parse)
     if weights or has_vienna():

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from kit.data.csv_files import csv_chunks, csv_names
 from kit.data.events import gather_ranges, to_offsets
-from kit.data.tables import csv_chunks, csv_names, numbers
+from kit.data.tables import numbers
 from kit.errors import KitError
 from kit.files import PathLike, as_path
 from kit.rna.sequences import REAGENTS, Sequences

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kit.data.tables import csv_chunks
+from kit.data.csv_files import csv_chunks
 from kit.errors import KitError, require_one_of
 from kit.files import PathLike, as_path
 from kit.rna.sequences import Sequences

@@ -27,7 +27,7 @@ def main(reference: Path) -> None:
     edges = np.geomspace(15, 150_000, 45).round() - 0.5
     for label, table in [("competition, batch 1", real), ("simulated", simulated)]:
         count.hist(table.pulses, edges.tolist(), histtype="step", label=label)
-        duration.hist(table.duration_ns / 1e3, 60, (4, 34), histtype="step")
+        duration.hist(table.duration_ns / 1e3, 60, range=(4, 34), histtype="step")
         labelled = table.dropna()
         groups = pd.cut(labelled.pulses, [0, 50, 70, 100, 200, 1_000, 5_000, np.inf])
         rising = (labelled.zenith > np.pi / 2).groupby(groups)

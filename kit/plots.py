@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ERROR = "mean angular error (rad)"
 GREY = "0.65"
+MOST_MARKERS = 5_000  # more would only hide one another
 
 
 def _panels(count: int = 1, width: float = 6.5, height: float = 3.8, **options: Any) -> Any:
@@ -40,6 +41,7 @@ def event(one: Events, arrows: Mapping[str, np.ndarray] | None = None) -> None:
     figure = plt.figure(figsize=(10.5, 4.6), layout="constrained")
     space: Any = figure.add_subplot(1, 2, 1, projection="3d", computed_zorder=False)
     pulses, geometry = one.to_frame(), one.geometry
+    pulses = pulses.iloc[:: len(pulses) // MOST_MARKERS + 1]
     hard, soft = pulses[~pulses.auxiliary], pulses[pulses.auxiliary]
     for string in np.split(geometry.xyz, geometry.string_starts[1:-1]):
         space.plot(*string[[0, -1]].T, color="0.88", linewidth=0.6, zorder=0)

@@ -20,7 +20,7 @@ GRAPH = {"layers": 3, "neighbours": 5, "first_hidden": 96, "hidden": 96, "post_h
 MEMBERS: dict[str, tuple[str, int, tuple[int, int], dict[str, Any]]] = {
     "transformer": ("iseecube-small", 3_072, (3_000, 6_000), {"depths": [4], **ATTENTION}),
     "lstm": ("lstm-small", 6_144, (2_200, 4_800), {"width": 64, "embedding": 96}),
-    "dynedge": ("dynedge-small", 3_072, (1_500, 3_500), {"width": 96, **GRAPH}),
+    "dynedge": ("dynedge-small", 3_072, (1_200, 2_800), {"width": 96, **GRAPH}),
 }
 
 

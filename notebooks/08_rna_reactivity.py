@@ -197,12 +197,17 @@ blend
 #
 # Has a model understood pairing? Change one base, and see whose reactivity changes. If base $i$ was
 # paired with $j$, breaking the pair should expose $j$ too. We ask the kit's shipped models, which
-# learnt from real measurements by the Das Lab, about a made-up chain of hairpins.
+# learnt from real measurements by the Das Lab, about an RNA made up of two hairpins inside a
+# third stem.
+
 
 # %%
-from kit.rna.synthetic import hairpins
+def stem(side, inside):
+    return side + inside + side[::-1].translate(str.maketrans("ACGU", "UGCA"))
 
-chain, _ = hairpins(90, np.random.default_rng(4))
+
+first, second = stem("GCAUCGGACG", "GAAA"), stem("CAGGUGCUCC", "UUCG")
+chain = "AAAAA" + stem("GGACUCAGCC", "AA" + first + "AA" + second + "AA") + "AAAAA"
 change = rna.mutate_and_map(rna.shipped_weights() if has_vienna() else None, chain)
 plots.mutate_and_map(change)
 

@@ -154,3 +154,13 @@ def test_when_a_member_gives_nan_the_others_answer(models, capsys):
     assert "5 bases lacked" in capsys.readouterr().out
     with pytest.raises(kit.KitError, match="No model"):
         rna.predict(broken, "GGAAC")
+
+
+def test_the_blends_curves_end_at_each_family_alone(hairpins, tmp_path):
+    pytest.importorskip("RNA")
+    blend = rna.blend([rna.shipped_weights()], hairpins.train, out=tmp_path / "blend")
+    alone = blend.by_size.iloc[-1]
+    assert blend.by_share[[1.0, 0.0]].tolist() == pytest.approx(
+        alone[["sequence only", "with features"]].tolist()
+    )
+    assert blend.score <= blend.by_share.min() + 1e-4

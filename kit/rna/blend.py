@@ -14,7 +14,7 @@ from kit.ensemble.weights import blended, powell
 from kit.errors import KitError
 from kit.files import PathLike, as_path, output_folder, writing_folder
 from kit.rna import splits
-from kit.rna.evaluate import family
+from kit.rna.evaluate import FAMILIES, family
 from kit.rna.files import Files, read_train
 from kit.rna.metric import mean_error, scored_truth
 from kit.rna.network import load
@@ -60,7 +60,7 @@ def blend(
             f"{paths[np.isfinite(each).all(axis=(1, 2)).argmin()]} gives NaN; leave it out."
         )
     names = np.array([family(member) for member in members])
-    groups = {name: each[names == name] for name in sorted(set(names.tolist()), reverse=True)}
+    groups = {name: each[names == name] for name in FAMILIES if name in names}
     means = np.stack([group.mean(axis=0) for group in groups.values()])
     shares = powell(means, metric).weights.clip(0, 1)
     weights = sum(s * (names == n) / len(groups[n]) for s, n in zip(shares, groups, strict=True))

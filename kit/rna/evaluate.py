@@ -12,9 +12,11 @@ from kit.rna.network import Network
 from kit.rna.prediction import predict_each
 from kit.rna.splits import landmarks
 
+FAMILIES = ("sequence only", "with features")
+
 
 def family(model: Network) -> str:
-    return "with features" if model.inputs.width else "sequence only"
+    return FAMILIES[model.inputs.width > 0]
 
 
 def evaluate(files: Files, weights: Weights = None, **options: Any) -> pd.DataFrame:

@@ -127,7 +127,7 @@ def test_the_shipped_models_know_that_a_mutation_frees_its_partner():
     pytest.importorskip("RNA")
     change = rna.mutate_and_map(None, "AAAAAAGACUGAUCGGAAACGAUCAGUCAAAAAA").mean(axis=2)
     left = np.arange(7, 14)
-    assert change[left, 33 - left].mean() > 0.03 > abs(change[left, :4]).mean()
+    assert change[left, 33 - left].mean() > 3 * abs(change[left, :4]).mean()
     assert sum(path.stat().st_size for path in rna.shipped_weights().iterdir()) < 5e6
 
 

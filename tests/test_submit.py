@@ -228,7 +228,7 @@ def test_the_line_fit_and_the_help_do_not_import_torch(data, tmp_path):
 def test_the_shipped_ensemble_beats_the_line_fit_and_ignores_a_time_shift(tmp_path):
     data = kit.simulate(tmp_path / "fresh", 3000, 0, seed=99, file_events=3000)
     result = kit.evaluate(data, radius=True)
-    assert result.score < result.table["mean"]["plain line fit"] - 0.05
+    assert result.score < result.table["mean"]["plain line fit"] - 0.15
     assert 0.65 < (result.events.error <= result.events.radius).mean() < 0.71
     events = data.batch("train", 1)[:50]
     for member in kit.load_ensemble().members:
@@ -238,10 +238,10 @@ def test_the_shipped_ensemble_beats_the_line_fit_and_ignores_a_time_shift(tmp_pa
 
 def test_the_shipped_ensemble_works_on_icecube_events(reference, tmp_path):
     result = kit.evaluate(reference / "deepcore-simulation")
-    assert (
-        len(result.events) == 1482 and result.score < result.table["mean"]["plain line fit"] - 0.05
-    )
+    assert len(result.events) == 1482 and result.score < 0.92
+    tracks = pd.read_csv(reference / "detector-alerts/event_info.csv", index_col=0).is_track
+    assert kit.evaluate(reference / "detector-alerts").events.error[tracks].median() < 0.035
     kit.submit(reference / "competition-sample", out=tmp_path / "s.csv")
     files = tmp_path / "s.csv", reference / "competition-sample/published_consensus.csv"
     ours, theirs = (kit.to_vectors(*pd.read_csv(file, index_col=0).loc[9482]) for file in files)
-    assert np.degrees(kit.angular_error(ours, theirs)) < 15
+    assert np.degrees(kit.angular_error(ours, theirs)) < 8

@@ -84,7 +84,7 @@ def test_messages(agree, activation):
 
 @pytest.mark.parametrize("backwards", [False, True])
 def test_recurrence(agree, backwards):
-    lstm = nn.LSTM(6, 19, batch_first=True)
+    lstm = nn.LSTM(6, 131, batch_first=True)
     agree(
         lambda x: recur(lstm, x, LENGTHS, backwards) * REAL,
         (5, 70, 6),

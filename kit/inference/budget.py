@@ -74,7 +74,10 @@ class _Work:
 
         self.team, self.deadline, self.first = team, deadline, View()
         kinds = {runner.inputs.selection: runner.inputs for runner in team.runners}
-        candidates = {kind: inputs.candidates(events) for kind, inputs in kinds.items()}
+        late = time.monotonic() >= deadline  # then nothing will run, and nothing need be prepared
+        candidates = {
+            k: events if late else inputs.candidates(events) for k, inputs in kinds.items()
+        }
         self.events = [candidates[runner.inputs.selection] for runner in team.runners]
         self.averages = [Average(len(events)) for _ in team.runners]
         self.waiting = {

@@ -12,6 +12,7 @@ from kit.kernels.numbers import ONE, array, exp, f32, inline, loop, read, stored
 
 # Products come in multiples of these sizes, since oneDNN compiles one for each shape.
 ROWS, SEQUENCES = 64, 4
+NARROWEST = 128  # below this, a Python step for each time step costs more than it saves
 
 
 def recur(lstm: nn.LSTM, x: Tensor, lengths: Tensor, backwards: bool) -> Tensor:
@@ -22,7 +23,7 @@ def recur(lstm: nn.LSTM, x: Tensor, lengths: Tensor, backwards: bool) -> Tensor:
     # Backwards, the real steps change places among themselves and the padding stays at the end.
     order = torch.where(real, lengths[:, None] - 1 - place, place) if backwards else place
     rows = order + steps * torch.arange(sequences, device=x.device)[:, None]
-    if not suits(x):
+    if not suits(x) or lstm.hidden_size < NARROWEST:
         return _take(lstm(_take(x, rows))[0], rows) if backwards else lstm(x)[0]
 
     # Only real steps, in time order. With the longest sequences first, each step has a few less.

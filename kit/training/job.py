@@ -102,9 +102,10 @@ class Job(ABC):
     def _start(self, checkpoint: Path | None) -> Stream:
         model, settings, device = self.model, self.recipe.settings, self.ranks.device
         dtype = choose_precision(self.precision, device)
-        hands = cpu_workers(device) if vars(type(model)).get("threadsafe") else 1
-        self.learner = Learner(model, self.loss, settings, self.ranks, dtype, self.fresh, hands)
         size = sum(parameter.numel() for parameter in model.parameters())
+        hands = cpu_workers(device) if vars(type(model)).get("threadsafe") else 1
+        hands = min(hands, 2) if size > 5_000_000 else hands  # each holds a batch's activations
+        self.learner = Learner(model, self.loss, settings, self.ranks, dtype, self.fresh, hands)
         mixed = max(settings.step_events * self.typical_length * hands // BATCHES_PER_STEP, 1)
         budget = token_budget(device, model.batch_scale * hands) * self.ranks.size
         affordable = 50_000 if device.type != "cpu" else 6_000 if size < 500_000 else 2_000

@@ -7,7 +7,7 @@ import pandas as pd
 
 from kit.rna.ensemble import Weights, load_ensemble
 from kit.rna.files import Files, read_train
-from kit.rna.metric import score, scored_truth
+from kit.rna.metric import mean_error, scored_truth
 from kit.rna.network import Network
 from kit.rna.prediction import predict_each
 from kit.rna.splits import landmarks
@@ -34,7 +34,7 @@ def evaluate(files: Files, weights: Weights = None, **options: Any) -> pd.DataFr
         found["blend"] = ensemble.mix(each)
     owner, rows = np.arange(len(measured)).repeat(measured.lengths)[scored], {}
     for name, predicted in found.items():
-        mean = score(predicted, measured)
+        mean = mean_error(predicted[scored], truth)
         excess = np.bincount(owner, abs(predicted[scored] - truth).mean(axis=1) - mean)
         rows[name] = mean, 1.96 * np.linalg.norm(excess) / len(owner)
     return pd.DataFrame.from_dict(rows, "index", columns=["mean absolute error", "95% within"])

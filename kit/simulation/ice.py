@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from kit.data.first_guess import inline
 from kit.simulation.particles import Vector
 
 # IceCube's measurements (arXiv 1301.5361) in metres, averaged over 50 m from z = -500 upwards.
@@ -31,7 +31,7 @@ def random_ice(rng: np.random.Generator, doubt: float) -> Ice:
     return Ice(np.cumsum(rate), tilt, rng.uniform(0.02, 0.1), rng.lognormal(0, 0.07 * doubt))
 
 
-@numba.njit(cache=True, fastmath=True, error_model="numpy", inline="always")
+@inline
 def scattering_length(ice: Ice, start: Vector, end: Vector) -> float:
     """The mean over a path, which wanders 8 m up and down."""
     slope_x, slope_y = ice.tilt

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.random import exponential, normal, poisson, random
 
-from kit.data.first_guess import GROUP_INDEX, SPEED
+from kit.data.first_guess import GROUP_INDEX, SPEED, inline
 from kit.simulation.ice import Ice, scattering_length
 from kit.simulation.particles import DX, DY, DZ, GLOW, LENGTH, TIME, Vector, X, Y, Z
 from kit.simulation.tables import ANGLES, COS_CONE, LOGITS, RADII, SIN_CONE, TURNS, fading
@@ -18,7 +18,6 @@ FARTHEST = 550  # metres
 NEAREST, RADIUS_STEP = RADII[0], np.log(RADII[1] / RADII[0])
 EARLIEST, LOGIT_STEP = LOGITS[0], LOGITS[1] - LOGITS[0]
 
-inline = numba.njit(cache=True, fastmath=True, error_model="numpy", inline="always")
 _fading = inline(fading)
 
 

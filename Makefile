@@ -4,8 +4,9 @@ KAGGLE_PYTHON ?= python3.13
 BIN := .venv/bin
 KAGGLE := .rehearsal/kaggle
 READY := .venv/ready
+FLOORS := .rehearsal/floors
 
-.PHONY: submit test test-notebooks lint notebooks rehearse benchmark weights weights-rna
+.PHONY: submit test test-notebooks test-floors gpu-check lint notebooks rehearse benchmark weights weights-rna
 
 # make submit [DATA=folder] [WEIGHTS=file-or-folder]. Without DATA: found, or else simulated.
 export DATA WEIGHTS BUNDLE GEOMETRY
@@ -19,6 +20,15 @@ test: $(READY)
 
 test-notebooks: $(READY)
 	$(BIN)/pytest -q -m notebooks
+
+# The tests, on the oldest versions that pyproject.toml allows.
+test-floors: $(FLOORS)/ready
+	$(FLOORS)/bin/python -m pytest -q
+
+# Tests, benchmarks and a short training on the GPU, into one report. On Kaggle or Colab, use the
+# Python that is there: python scripts/gpu_check.py
+gpu-check: $(READY)
+	$(BIN)/python scripts/gpu_check.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -49,6 +59,13 @@ $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements.txt
 	$(BIN)/pip install -q --no-deps -e .
+	@touch $@
+
+$(FLOORS)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(FLOORS)
+	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' $< > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install -q -r $(FLOORS)/floors.txt pytest hatchling nbclient
+	$(FLOORS)/bin/pip install -q --no-deps -e .
 	@touch $@
 
 $(KAGGLE)/ready: scripts/kaggle-requirements.txt

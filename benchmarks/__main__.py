@@ -9,6 +9,7 @@ from benchmarks import arrays, networks
 
 BENCHMARKS: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     **{name: partial(networks.run, name) for name in networks.BASELINES},
+    "overlap": networks.overlap,
     "line-fit": arrays.line_fit,
     "pipeline": arrays.pipeline,
     "blending": arrays.blending,

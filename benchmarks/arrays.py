@@ -4,8 +4,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +13,11 @@ from scipy.optimize import minimize
 
 import kit
 from benchmarks.timing import seconds, sized_like_real
-from kit.data.batch_file import read_batch
-from kit.data.batching import length_sorted_batches
-from kit.ensemble.lab import angular_metric
+from kit.data.batches import length_sorted_batches
+from kit.data.events import checked
+from kit.ensemble.stacker import angular_metric
 from kit.ensemble.weights import eliminate
-from kit.simulation.folder import write_batch
+from kit.simulation.events import write_batch
 
 EVENTS = 200_000
 
@@ -27,15 +25,20 @@ EVENTS = 200_000
 def line_fit() -> Iterator[dict[str, Any]]:
     events = replace(sized_like_real(EVENTS), event_id=np.arange(EVENTS))
     with tempfile.TemporaryDirectory() as folder:
-        write_batch(events, path := Path(folder) / "batch.parquet")
+        data = kit.simulate(folder, 0, 1)
+        write_batch(events, path := data.file("test", 661))
+        meta = pd.DataFrame({"batch_id": 661, "event_id": events.event_id})
+        meta.to_parquet(data.path / "test_meta.parquet")
         table = pq.read_table(path)
         for layout, rows in [("one row group", len(table)), ("many row groups", 1 << 20)]:
             pq.write_table(table.combine_chunks(), path, row_group_size=rows)
-            read = partial(read_batch, path, events.event_id, events.geometry)
-            ours = seconds(lambda: kit.line_fit(read()), 3)  # noqa: B023
+            ours = seconds(lambda: kit.line_fit(data.batch("test", 661)), 3)
             theirs = seconds(lambda: pd.read_parquet(path), 3)
             row = {"kit": EVENTS / ours, "baseline": EVENTS / theirs, "unit": "events/s"}
             yield {"work": f"read and line-fit, {layout}", **row, "note": "pandas only reads"}
+        share = seconds(lambda: checked(events), 3) / seconds(lambda: data.batch("test", 661), 3)
+        rates = {"kit": EVENTS / seconds(lambda: checked(events), 3), "unit": "events/s"}
+        yield {"work": "check units and flags", **rates, "note": f"{share:.1%} of reading"}
 
 
 def pipeline() -> Iterator[dict[str, Any]]:

@@ -1,29 +1,30 @@
 """Each published-size network against its baseline, from `Events` to vectors."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import kit
 from benchmarks import textbook
 from benchmarks.timing import rate, seconds, sized_like_real
-from kit.data.batching import coarse, length_sorted_batches
+from kit.data.batches import PulseBatch, length_sorted_batches
 from kit.data.events import Events
-from kit.data.inputs import Inputs
-from kit.data.stream import Plan
-from kit.hardware import autocast, choose_devices, choose_precision, token_budget
-from kit.kernels.linear import linear
+from kit.data.features import Inputs
+from kit.environment import choose_devices, choose_precision
 from kit.models.base import Model
-from kit.training.learner import Learner
+from kit.training.distributed import Ranks
+from kit.training.grow import Start
 from kit.training.losses import make_loss, vector_norm
-from kit.training.ranks import Ranks
-from kit.training.settings import Settings
-from kit.workers import cpu_workers
+from kit.training.recipes import Settings
+from kit.training.trainer import Trainer, TrainingData
 
 DEVICE = choose_devices()[0]
 PRECISIONS = ("float32", "auto")
@@ -37,19 +38,15 @@ BASELINES: dict[str, tuple[int, Callable[[], nn.Module]]] = {
 def kit_rate(model: Model, precision: str, training: bool) -> float:
     if not training:
         return rate(partial(kit.predict, model.eval(), precision=precision), 512, share=1.5)
-    loss = make_loss("vector-norm", model)
-
-    def planned(model: Any, plan: Plan) -> torch.Tensor:
-        batch = kit.make_batch(plan.part, model.inputs, plan.rows, device=DEVICE, coarsely=True)
-        return loss(model, batch)
-
-    dtype, hands = choose_precision(precision, DEVICE), cpu_workers(DEVICE)
-    learner = Learner(model, planned, Settings(), Ranks(DEVICE), dtype, hands=hands)
+    parts = kit.batches(sized_like_real(256), model.inputs).parts
+    data = TrainingData(parts, 64, None, float, dict, {}, {}, [], False)
+    start, loss = Start("", model, Settings(learning_rate=1e-5)), make_loss("vector-norm", model)
+    trainer = Trainer(start, data, loss, Path(), Ranks(DEVICE), precision)
+    tokens = trainer.batch_sizes()["tokens"]
 
     def step(events: Events) -> None:
-        lengths = coarse(np.minimum(events.counts, model.inputs.pulses))
-        batches = length_sorted_batches(lengths, token_budget(DEVICE, model.batch_scale * hands))
-        learner.step([Plan(events, rows, 0, (0, 0)) for rows in batches], 0, 1e-5, False)
+        cut = length_sorted_batches(np.minimum(events.counts, model.inputs.pulses), tokens)
+        trainer.step([kit.make_batch(events, model.inputs, rows) for rows in cut], len(events))
 
     return rate(step, 256)
 
@@ -67,7 +64,7 @@ def baseline_rate(
             batch = kit.make_batch(events, inputs, rows, device=DEVICE)
             with torch.set_grad_enabled(training):
                 vectors = model(batch)
-            if training:
+            if training and batch.direction is not None:
                 vector_norm(vectors, batch.direction).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -80,8 +77,7 @@ def multiply_rate(precision: str) -> float:
     """FLOP/s of one large matrix product."""
     dtype, size = choose_precision(precision, DEVICE), 2048 if DEVICE.type == "cpu" else 8192
     x = torch.randn(size, size, device=DEVICE, dtype=dtype)
-    with torch.no_grad(), autocast(DEVICE, dtype):
-        return 2 * size**3 / seconds(lambda: linear(x, x, None), 10)
+    return 2 * size**3 / seconds(lambda: x @ x.T, 10)
 
 
 def flops_per_event(model: Model) -> float:
@@ -109,3 +105,47 @@ def run(name: str) -> Iterator[dict[str, Any]]:
             work = f"{name} {'training' if training else 'inference'}, {precision}"
             note = f"{share:.0%} of {peak / 1e9:,.0f} GFLOP/s"
             yield {"work": work, "kit": ours, "baseline": theirs, "unit": "events/s", "note": note}
+
+
+@kit.register("sleeper")
+class Sleeper(Model):
+    """Stands in for a GPU: it takes its time, and leaves the processor free."""
+
+    pace = 0.0  # seconds per pulse
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.vector = nn.Parameter(torch.ones(3))
+
+    def forward(self, batch: PulseBatch) -> Tensor:
+        time.sleep(Sleeper.pace * int(batch.lengths.sum()))
+        return self.vector.expand(len(batch), 3)
+
+
+def overlap() -> Iterator[dict[str, Any]]:
+    """With a device that takes as long as the building, 2x means that the two overlap fully."""
+    with TemporaryDirectory() as folder:
+        data = kit.simulate(Path(folder, "data"), 120_000, 0, file_events=40_000)
+        events, model = data.batch("train", 1), kit.build("sleeper", features="fitted")
+        options: dict[str, Any] = {"tokens": 32_768, "device": "cpu"}
+
+        def predict() -> float:
+            return seconds(lambda: kit.predict(model, events, pulses=64, **options))
+
+        def train() -> float:
+            out = Path(folder, str(Sleeper.pace))
+            run = kit.train(model, data, out=out, steps=200, validations=1, quiet=True, **options)
+            return 60 * run.history.minutes.max() * len(events) / run.history.events.max()
+
+        for work, timed in [("prediction", predict), ("training", train)]:
+            Sleeper.pace = 0
+            building = timed()
+            Sleeper.pace = building / events.counts.clip(max=64).sum()
+            rates = {"kit": len(events) / timed(), "baseline": len(events) / (2 * building)}
+            note = "baseline: building, then waiting"
+            yield {
+                "work": f"{work} beside a sleeping model",
+                **rates,
+                "unit": "events/s",
+                "note": note,
+            }

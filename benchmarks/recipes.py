@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import kit
-from kit.inference.diagnostics import interval
+from kit.inference.evaluate import interval
 
 minutes = float(sys.argv[1]) if len(sys.argv) > 1 else 1.0
 data = kit.open_data()

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import EdgeConv, global_max_pool, global_mean_pool
 
-from kit.data.pulses import PulseBatch
-from kit.models.embedding import fourier
+from kit.data.batches import PulseBatch
+from kit.models.layers import fourier
 
 
 def _mlp(*widths: int) -> nn.Sequential:

@@ -1,9 +1,13 @@
 """The command line. Each command is one call into the library, which is imported only then."""
 
 import json
+import math
+import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,27 +15,32 @@ import typer
 from typer import Argument, Option
 
 import kit
-from kit import cli_rna
-from kit.cli_options import (
-    Changes,
-    Code,
-    Data,
-    Device,
-    EnsembleOut,
-    Init,
-    Json,
-    Limit,
-    Members,
-    Minutes,
-    ModelOut,
-    Precision,
-    Resume,
-    Seed,
-    Steps,
-    Weights,
-    parse_changes,
-)
 from kit.errors import KitError
+
+
+def _import_code(files: list[Path] | None) -> list[Path] | None:
+    for file in files or []:
+        kit.import_code(file)
+    return files
+
+
+Data = Annotated[Path | None, Option(help="The competition's folder. Default: found or simulated.")]
+Weights = Annotated[str | None, Option(help="A model, an ensemble or 'linefit'. Default: shipped.")]
+Code = Annotated[list[Path] | None, Option(help="Your own models' module.", callback=_import_code)]
+Precision = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Seed = Annotated[int, Option(help="Seeds the random choices.")]
+Limit = Annotated[int | None, Option(help="Use at most this many events.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+ModelOut = Annotated[Path, Option(help="The model file. Checkpoints go beside it, in NAME.run.")]
+Minutes = Annotated[float | None, Option(help="Bounds this run; alone, the schedule.")]
+Steps = Annotated[int | None, Option(help="The schedule's length.")]
+Init = Annotated[Path | None, Option(help="Start from this model's weights.")]
+Resume = Annotated[Path | None, Option(help="Go on from the checkpoint in this folder.")]
+Changes = Annotated[list[str] | None, Option("--set", help="Such as width=96; repeatable.")]
+Members = Annotated[list[Path], Argument(help="Model files, or folders of them.")]
+EnsembleOut = Annotated[Path, Option(help="The ensemble's folder.")]
+
 
 app = typer.Typer(
     help="Neutrino directions for Kaggle's IceCube competition: parquet in, directions out.",
@@ -40,7 +49,26 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.add_typer(cli_rna.app, name="rna")
+
+
+def parse_changes(texts: list[str] | None) -> dict[str, Any]:
+    return dict(map(_change, texts or []))
+
+
+def _change(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    name = name.strip().replace("-", "_")
+    if not equals or name in ("recipe", "data", "files", "out"):
+        raise KitError(f"--set takes a recipe's NAME=VALUE, such as layers=5, not {text!r}.")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value
+
+
+def _passed_on(options: dict[str, Any]) -> dict[str, Any]:
+    """A command's options have the names of the library call's arguments, but for these three."""
+    return {k: v for k, v in options.items() if k not in ("code", "as_json", "changes")}
 
 
 def _show(call: Callable[[], Any], as_json: bool) -> None:
@@ -62,8 +90,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Answer the test events and write a checked submission, within the time limit."""
-    options = {"started": kit.IMPORTED_AT, "precision": precision, "device": device, "seed": seed}
-    _show(lambda: kit.submit(data, weights, out, time_limit, **options), as_json)
+    _show(partial(kit.submit, started=kit.IMPORTED_AT, **_passed_on(locals())), as_json)
 
 
 @app.command()
@@ -81,9 +108,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score each member, the ensemble and the line fit on labelled events."""
-    extras = {"events": events, "time_noise": time_noise, "per_event": per_event}
-    options = {"precision": precision, "device": device, "seed": seed}
-    _show(lambda: kit.evaluate(data, weights, batches, **extras, **options), as_json)
+    _show(partial(kit.evaluate, **_passed_on(locals())), as_json)
 
 
 @app.command()
@@ -112,9 +137,8 @@ def recipes() -> None:
     """List the recipes that `kit train` takes."""
     for name, recipe in kit.RECIPES.items():
         size = sum(parameter.numel() for parameter in recipe.build().parameters())
-        print(
-            f"{name:<24}{size:>12,} weights {recipe.inputs.pulses:>5} pulses", recipe.settings.loss
-        )
+        loss = recipe.settings.loss
+        print(f"{name:<24}{size:>12,} weights {recipe.inputs.pulses:>5} pulses {loss}")
 
 
 @app.command()
@@ -127,6 +151,9 @@ def train(
     init: Init = None,
     resume: Resume = None,
     batches: Annotated[str | None, Option(help="Such as 1-100. Default: all not held out.")] = None,
+    validate_on: Annotated[str | None, Option(help="The batches to validate on.")] = None,
+    augment: Annotated[str | None, Option(help="rotate: turn the events at random.")] = None,
+    teacher: Annotated[str | None, Option(help="Learn this model's or ensemble's answers.")] = None,
     changes: Changes = None,
     processes: Annotated[int, Option(help="Train on this many GPUs (or CPU ranks).")] = 1,
     precision: Precision = "auto",
@@ -135,12 +162,7 @@ def train(
     code: Code = None,
 ) -> None:
     """Train a recipe, and save the model that scores best on held-out events."""
-    given = {"minutes": minutes, "steps": steps, "init": init, "resume": resume, "batches": batches}
-    given |= {"processes": processes, "precision": precision, "device": device, "seed": seed}
-    from kit.training.ranks import leave
-
-    kit.train(recipe, data, out=out, **given | parse_changes(changes))
-    leave()
+    kit.train(**_passed_on(locals()) | parse_changes(changes))
 
 
 @app.command()
@@ -150,10 +172,8 @@ def blend(
     data: Data = None,
     keep: Annotated[int, Option(help="The most members to keep.")] = 6,
     method: Annotated[str, Option(help="powell, mean, least-squares, vote or stack.")] = "powell",
-    seconds_per_million: Annotated[float, Option(help="Inference time to fit into.")] = float(
-        "inf"
-    ),
-    cap: Annotated[list[int] | None, Option(help="A pulse cap to try; repeatable.")] = None,
+    seconds_per_million: Annotated[float, Option(help="Inference time to fit into.")] = math.inf,
+    caps: Annotated[list[int] | None, Option("--cap", help="A pulse cap; repeatable.")] = None,
     draws: Annotated[int, Option(help="Pulse samples for an event over the cap.")] = 4,
     rotations: Annotated[bool, Option("--rotations", help="Average over six turns.")] = False,
     batches: Annotated[str | None, Option(help="The last reports; the others fit.")] = None,
@@ -164,25 +184,14 @@ def blend(
     code: Code = None,
 ) -> None:
     """Choose and weigh members on held-out events, and write the ensemble."""
-    choice = {"keep": keep, "method": method, "seconds_per_million": seconds_per_million}
-    views = {
-        "caps": cap,
-        "draws": draws,
-        "rotations": rotations,
-        "batches": batches,
-        "events": events,
-    }
-    options = {"precision": precision, "device": device, "seed": seed}
-    print(kit.blend(files, data, out=out, **choice, **views, **options))
+    print(kit.blend(**_passed_on(locals())))
 
 
 @app.command()
 def convert(
     checkpoint: Path,
     out: Annotated[Path, Option(help="The model file to write.")],
-    relative_blocks: Annotated[
-        int | None, Option(help="IceMix: blocks with the pair code.")
-    ] = None,
+    relative_blocks: Annotated[int | None, Option(help="IceMix: blocks with pair code.")] = None,
     activation: Annotated[str | None, Option(help="DynEdge: relu or leaky_relu.")] = None,
 ) -> None:
     """Turn a published checkpoint into a model file."""
@@ -197,9 +206,7 @@ def bundle(
     owner: Annotated[str, Option(help="Your Kaggle user name.")],
     weights: Weights = None,
     lessons: Annotated[bool, Option("--lessons", help="Also pack every lesson.")] = False,
-    attach: Annotated[
-        list[str] | None, Option("--attach", help="Another data set, as OWNER/SLUG; repeatable.")
-    ] = None,
+    attach: Annotated[list[str] | None, Option(help="A data set's OWNER/SLUG; repeatable.")] = None,
     code: Code = None,
 ) -> None:
     """Pack the kit, the weights and the offline notebook for upload to Kaggle."""
@@ -207,7 +214,21 @@ def bundle(
 
 
 def main() -> None:
+    from kit.rna.cli import app as rna
+
+    app.add_typer(rna, name="rna")
     try:
         app(prog_name="kit")
     except (KitError, OSError) as error:
-        sys.exit(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr)
+        _leave(1)
+    except SystemExit as done:
+        _leave(done.code if isinstance(done.code, int) else 1)
+
+
+def _leave(status: int) -> None:
+    """Python cannot shut down cleanly beside a member's stalled thread, or gloo's threads."""
+    if threading.active_count() > 1 or "WORLD_SIZE" in os.environ:
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -8,6 +8,7 @@ GUESS = np.array([1.0, 0.0, 0.0])
 
 
 def to_vectors(azimuth: ArrayLike, zenith: ArrayLike) -> np.ndarray:
+    """Unit vectors, (..., 3), from angles in radians."""
     azimuth, zenith = np.asarray(azimuth, float), np.asarray(zenith, float)
     across = np.sin(zenith)
     return np.stack([np.cos(azimuth) * across, np.sin(azimuth) * across, np.cos(zenith)], axis=-1)

@@ -1,11 +1,17 @@
 """The one exception that means "your input, not our bug"."""
 
+import sys
 from collections.abc import Collection
 from numbers import Real
 
 
 class KitError(ValueError):
     """Bad input. The message names the cause; the command line prints it without a traceback."""
+
+
+def announce(text: str) -> None:
+    """Say that something was mended or left out. It goes to stderr, apart from any result."""
+    print(text, file=sys.stderr)
 
 
 def require_one_of(what: str, value: object, choices: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """The lessons' figures. Each function draws one; `plt.savefig` after it keeps it."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,11 +10,8 @@ import pandas as pd
 from kit.data.events import Events
 from kit.data.geometry import Geometry
 from kit.directions import angular_error, unit
-from kit.inference.diagnostics import ANGLE_RANGES, OVERLAP_BINS
-
-if TYPE_CHECKING:
-    from kit.inference.evaluate import Evaluation
-    from kit.inference.submit import Report
+from kit.inference.evaluate import ANGLE_RANGES, OVERLAP_BINS, Evaluation
+from kit.inference.submit import Report
 
 ERROR = "mean angular error (rad)"
 GREY = "0.65"
@@ -26,6 +23,7 @@ def _panels(count: int = 1, width: float = 6.5, height: float = 3.8, **options: 
 
 
 def detector(geometry: Geometry) -> None:
+    """The sensors, from above and from the side."""
     above, side = _panels(2, 9.5, 4.4)
     for label, chosen in [("main array", ~geometry.deepcore), ("DeepCore", geometry.deepcore)]:
         x, y, z = geometry.xyz[chosen].T
@@ -43,7 +41,7 @@ def event(one: Events, arrows: Mapping[str, np.ndarray] | None = None) -> None:
     pulses, geometry = one.to_frame(), one.geometry
     pulses = pulses.iloc[:: len(pulses) // MOST_MARKERS + 1]
     hard, soft = pulses[~pulses.auxiliary], pulses[pulses.auxiliary]
-    for string in np.split(geometry.xyz, geometry.string_starts[1:-1]):
+    for string in geometry.strings:
         space.plot(*string[[0, -1]].T, color="0.88", linewidth=0.6, zorder=0)
     space.scatter(soft.x, soft.y, soft.z, s=7, color=GREY, depthshade=False)
     space.scatter(
@@ -140,7 +138,7 @@ def errors(vectors: Mapping[str, np.ndarray], truth: np.ndarray) -> None:
 
 def curves(runs: Iterable[Any], line_fit: float | None = None) -> None:
     """Training loss and held-out score of some runs (or model files), against training time."""
-    from kit.training.runs import compare
+    from kit.training.checkpoint import compare
 
     loss, score = _panels(2, 10)
     table, histories = compare(runs)
@@ -166,13 +164,15 @@ def elimination(table: pd.DataFrame) -> None:
 
 
 def correlations(table: pd.DataFrame) -> None:
+    """From `Lab.correlations`."""
     ax, places = _panels(1, 8, 6.5), range(len(table))
     plt.colorbar(ax.imshow(table, cmap="viridis", vmax=1), ax=ax, label="correlation of errors")
     ax.set_xticks(places, table.columns, rotation=45, ha="right")
     ax.set_yticks(places, table.index)
 
 
-def overlap(evaluation: "Evaluation") -> None:
+def overlap(evaluation: Evaluation) -> None:
+    """Histograms of the true and the predicted angles."""
     for ax, (angle, ratio) in zip(_panels(2, 10), evaluation.overlap().items(), strict=True):
         for label, column in [("true", f"true_{angle}"), ("predicted", angle)]:
             ax.hist(
@@ -186,7 +186,8 @@ def overlap(evaluation: "Evaluation") -> None:
     ax.legend()
 
 
-def error_breakdown(evaluation: "Evaluation") -> None:
+def error_breakdown(evaluation: Evaluation) -> None:
+    """The error against the zenith, the number of pulses and the confidence."""
     labels = {"zenith": "true zenith (rad)", "pulses": "pulses", "confidence": "vector length"}
     axes = _panels(3, 11, 3.4, sharey=True)
     for ax, (what, label) in zip(axes, labels.items(), strict=True):
@@ -196,7 +197,8 @@ def error_breakdown(evaluation: "Evaluation") -> None:
     axes[0].set(ylabel=ERROR, ylim=(0, 1.7))
 
 
-def time_report(report: "Report") -> None:
+def time_report(report: Report) -> None:
+    """Where a submission's time went."""
     seconds = {tally.member: tally.seconds for tally in report.members}
     seconds["reading files"] = report.reading_seconds
     seconds["start-up, line fit, writing"] = report.seconds - sum(seconds.values())

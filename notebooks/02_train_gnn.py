@@ -123,7 +123,7 @@ torch.allclose(library(x, edges), by_hand, atol=1e-5)
 
 # %%
 from kit.models import dynedge
-from kit.models.neighbours import nearest_neighbours
+from kit.models.layers import nearest_neighbours
 
 fast = dynedge.EdgeConv(6, 32, 16, "leaky_relu")
 fast.first.load_state_dict(first.state_dict())

@@ -87,7 +87,7 @@ print(f"sorted by length first {work(np.array_split(np.sort(lengths), pieces)):.
 # memory.
 
 # %%
-from kit.data.batching import length_sorted_batches
+from kit.data.batches import length_sorted_batches
 
 batches = [lengths[rows] for rows in length_sorted_batches(lengths, tokens=4096)]
 print(
@@ -136,7 +136,7 @@ torch.allclose(layer(padded, batch)[:, :5], by_hand, atol=1e-6)
 # the first pulses cover only its start, and the random ones all of it.
 
 # %%
-from kit.data.sampling import sample_pulses
+from kit.data.batches import sample_pulses
 
 event = held_out[np.argmin(abs(held_out.counts - 400))]
 frame = event.to_frame()

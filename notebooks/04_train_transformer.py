@@ -97,7 +97,7 @@ torch.allclose(by_hand, fused, atol=1e-5), torch.allclose(by_hand, unpadded, ato
 # and cosines, like the hands of a clock: slow hands say roughly where, and fast hands say exactly.
 
 # %%
-from kit.models.embedding import fourier
+from kit.models.layers import fourier
 
 metres = torch.linspace(0, 60, 600)
 scaled = metres / 500 * 4096

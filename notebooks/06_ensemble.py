@@ -117,7 +117,7 @@ print(f"least squares {fitted_score(squares):.4f}   Powell {searched.fun:.4f}")
 # changing one weight at a time zigzags, so it searches along combinations that do not interfere.
 
 # %%
-from kit.ensemble.lab import angular_metric
+from kit.ensemble.stacker import angular_metric
 from kit.ensemble.weights import powell
 
 print(f"kit's Powell  {powell(few.transpose(0, 2, 1), angular_metric(lab.truth['fit'])).score:.4f}")

@@ -18,6 +18,9 @@
 #
 # If the time will not suffice, it gives up extra draws first, then the least valuable members, and
 # last falls back on the line fit. The file is always complete.
+#
+# Before scoring, Kaggle shows the notebook only three test events. The kit then also tries each
+# member on full-size batches, and stops with an error if one fails, while you can still see it.
 
 # %%
 import time
@@ -58,10 +61,10 @@ OUT = "submission.csv"
 
 # %%
 import kit
-from kit.sources import QUICK_EVENTS
+from kit.data.folder import QUICK_EVENTS
 
 data = kit.open_data(DATA, QUICK_EVENTS, submitting=True)
-weights = kit.gather_weights(data, WEIGHTS, CHECKPOINTS)
+weights = kit.gather_weights(data, WEIGHTS, CHECKPOINTS, TIME_LIMIT)
 
 # %%
 report = kit.submit(data, weights, OUT, TIME_LIMIT, started=STARTED)
@@ -80,5 +83,5 @@ print(f"{OUT} is valid, with {kit.check(OUT, data):,} rows.")
 # ## Things to try
 #
 # 1. Lower `TIME_LIMIT` until the report shows dropped work. What goes first?
-# 2. Attach the output of lesson 6 to this notebook, and its ensemble is used in place of the
-#    bundle's.
+# 2. Attach the output of lesson 6 to this notebook. Its ensemble is used, unless the bundle was
+#    made with `--weights`.

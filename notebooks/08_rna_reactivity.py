@@ -86,7 +86,7 @@ plots.reactivity(measured[[np.argmax(measured.clean), np.argmin(measured.clean)]
 # $$\text{loss} = |d| \; \mathrm{erf}\left(\frac{|d|}{\sigma\sqrt 2}\right).$$
 
 # %%
-from kit.rna.metric import base_losses
+from kit.rna.training import base_losses
 
 predicted, target = torch.linspace(0, 1, 201), torch.tensor(0.3)
 for sigma in (0.0, 0.1, 0.3, 1.0):
@@ -110,7 +110,7 @@ plt.show()
 # the test set. Order reaches it through the convolutions alone.
 #
 # With few sequences to learn from, attention never discovers that A pairs with U. So the small
-# recipe adds a layer that starts out looking for complementary stretches: `kit/rna/pairing.py`.
+# recipe adds a layer that starts out looking for complementary stretches: `kit/rna/network.py`.
 #
 # Convolutions bring a trap, though: they read the padding beside a short sequence's end. Watch an
 # answer change with its batch mates, and then stop changing once padding is set to zero.
@@ -171,9 +171,11 @@ if has_vienna():
 #
 # ## Two families, one blend
 #
-# Final models train on all positions and lengths, less a tenth of the sequences. The error bars are
-# themselves estimates, so each member scales and shifts them by amounts of its own. Within a family
-# we average; between the two, lesson 6's Powell search finds the weights.
+# Final models train on all positions and lengths, less a tenth of the sequences. A held-out mutant
+# whose parent was in training would flatter the score, so near-duplicates are held out together.
+# The error bars are themselves estimates, so each member scales and shifts them by amounts of its
+# own. Within a family we average; between the two, lesson 6's Powell search finds the weights. If
+# the blend loses to its best member, the kit keeps that member alone and says so.
 
 # %%
 members = {f"sequence-{seed}": {"seed": seed} for seed in range(3)}

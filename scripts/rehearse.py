@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import kit
-from kit.platform import COMPETITION_SLUG
+from kit.environment import COMPETITION_SLUG
 
 LAYOUTS = {
     "old": (COMPETITION_SLUG, "icecube-kit-bundle"),

@@ -8,9 +8,9 @@ import numba
 import numpy as np
 from numpy.random import exponential, randint, random, uniform
 
-from kit.data.first_guess import GROUP_INDEX
-from kit.simulation import tables
-from kit.simulation.tables import ANGLES, COS_CONE, RADII, SIN_CONE, TURNS
+from kit.data.fits import GROUP_INDEX
+from kit.simulation import light as tables
+from kit.simulation.light import ANGLES, COS_CONE, RADII, SIN_CONE, TURNS
 
 PHOTONS = 600_000  # per table; each splits into many on its way out
 ABSORPTION = 3.4

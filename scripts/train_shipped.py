@@ -51,7 +51,7 @@ def train(folder: Path, name: str, geometry: Path | None) -> None:
     for stage, (out, layout, own) in enumerate(stages, 1):
         options = {"seed": 1000 + stage, "geometry": layout, "varied": True}
         data = simulated(folder / f"data-{stage}", 3_000_000, 100_000, **options)
-        settings = {"steps": steps[stage - 1], "tokens": tokens, **SETTINGS}
+        settings: dict[str, Any] = {"steps": steps[stage - 1], "tokens": tokens, **SETTINGS}
         kit.train(data=data, out=out, resume=True, **settings, **own)
 
 

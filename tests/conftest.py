@@ -5,11 +5,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import kit
 from kit.data.events import Events, to_offsets
 from kit.data.geometry import built_in_geometry
+from kit.ensemble.ensemble import average
+from kit.inference.blend import load_candidates
 
 ROOT = Path(__file__).parent.parent
 TINY = {"width": 16, "hidden": 16, "first_hidden": 16, "post_hidden": 16, "head_widths": [16]}
@@ -24,7 +27,7 @@ def isolated(tmp_path_factory):
         patch.setenv("KIT_RUNS", str(home / "runs"))
         for name in ("KIT_DATA", "KAGGLE_KERNEL_RUN_TYPE", "COLAB_RELEASE_TAG"):
             patch.delenv(name, raising=False)
-        patch.setattr("kit.platform._checkout", lambda: None)
+        patch.setattr("kit.environment._home", Path.cwd)
         patch.chdir(home)
         yield
 
@@ -46,6 +49,23 @@ def data(tmp_path_factory):
 def copy(data, tmp_path):
     """A folder that a test may damage."""
     return Path(shutil.copytree(data.path, tmp_path / "copy"))
+
+
+@pytest.fixture
+def real(copy):
+    """A folder that passes for real data, and that a test may damage."""
+    for name in ("simulation.json", "unrelated_labels.parquet"):
+        (copy / name).unlink()
+    return copy
+
+
+def edit(path, change, **options):
+    change(pd.read_parquet(path)).to_parquet(path, **options)
+
+
+def vectors_in(path):
+    table = pd.read_csv(path)
+    return kit.to_vectors(table.azimuth, table.zenith)
 
 
 @pytest.fixture(scope="session")
@@ -119,12 +139,15 @@ def members(data, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ensemble(members, data, tmp_path_factory):
-    return kit.blend(members, data, out=tmp_path_factory.mktemp("blend"), caps=[64]).folder
+    """The mean of the two, which counts as fitted on batch 3."""
+    both = average(load_candidates(members, caps=[64]))
+    both.fitted_on = kit.split(data).fit.sampled(data)
+    return kit.save_ensemble(both, tmp_path_factory.mktemp("blend"))
 
 
 @pytest.fixture(scope="session")
 def hairpins(tmp_path_factory):
-    from kit.rna.synthetic import find_files, write_hairpins
+    from kit.rna.sequences import find_files, write_hairpins
 
     write_hairpins(folder := tmp_path_factory.mktemp("hairpins"), train=200, test=12)
     return find_files(folder)

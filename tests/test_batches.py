@@ -4,13 +4,12 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
+import pytest
 import torch
 from conftest import make_events
 
 import kit
-from kit.data.batching import length_sorted_batches
-from kit.data.sampling import sample_pulses
-from kit.data.stream import Stream
+from kit.data.batches import Part, length_sorted_batches, sample_pulses, shuffled
 
 LONG = make_events([(i, 10_000 + i, 1, i % 4 > 0) for i in range(40)])
 ONLY = np.array([0])
@@ -54,17 +53,50 @@ def test_centred_features_ignore_a_time_shift(events):
 
 
 def test_the_stream_shuffles_every_epoch_anew_and_resumes_anywhere():
-    stream = Stream(3, lambda part: part, lambda part, rng: np.arange(1, 41), tokens=100)
-    plans = list(islice(stream.plans(), 100))
+    def part(number):
+        return lambda: Part(np.arange(1, 41), None, lambda rows, epoch, rng: (number, rows, epoch))
+
+    def take(count, start=(0, 0)):
+        plans = islice(shuffled([part(n) for n in range(3)], 100, 0, start), count)
+        return [(*plan.build(), plan.after) for plan in plans]
+
+    plans = take(100)
     epochs = [
-        [(p.part, row) for p in plans if p.epoch == epoch for row in p.rows] for epoch in (0, 1)
+        [(n, row) for n, rows, e, _ in plans if e == epoch for row in rows] for epoch in (0, 1)
     ]
     assert sorted(epochs[0]) == sorted(epochs[1]) == [(p, r) for p in range(3) for r in range(40)]
     assert epochs[0] != epochs[1]
-    longest = [plan.rows.max() for plan in plans if plan.after[0] == 0]
+    longest = [rows.max() for _, rows, _, after in plans if after[0] == 0]
     assert longest != sorted(longest)
     for cut in (0, 9, 10, 31):
-        resumed = islice(stream.plans(plans[cut].after), 20)
-        assert [p.rows.tolist() for p in resumed] == [
-            p.rows.tolist() for p in plans[cut + 1 : cut + 21]
-        ]
+        resumed = [plan[1].tolist() for plan in take(20, plans[cut][3])]
+        assert resumed == [plan[1].tolist() for plan in plans[cut + 1 : cut + 21]]
+
+
+def test_a_batch_names_its_sensors_and_its_columns(events):
+    inputs = kit.Inputs(32, 32, features="fitted")
+    batch = kit.make_batch(events, inputs, [3, 1]).to("cpu")
+    assert len(set(inputs.columns)) == batch.features.shape[2] == 40
+    xyz = torch.from_numpy(events.geometry.xyz)[batch.sensor]
+    torch.testing.assert_close(batch.features[..., :3] * 500, xyz * batch.mask[..., None])
+    in_core = torch.from_numpy(events.geometry.deepcore)[batch.sensor] & batch.mask
+    assert torch.equal(batch.features[..., inputs.columns.index("deepcore")].bool(), in_core)
+
+
+def test_rows_mean_what_they_do_for_events(events):
+    last = kit.make_batch(events[len(events) - 1], kit.Inputs()).features
+    for rows in (np.array([-1]), [-1], -1, np.arange(len(events)) == len(events) - 1):
+        assert torch.equal(kit.make_batch(events, kit.Inputs(), rows).features, last)
+    for rows in ([len(events)], [0.5], np.empty(0, int)):
+        with pytest.raises(kit.KitError):
+            kit.make_batch(events, kit.Inputs(), rows)
+
+
+def test_batches_give_each_training_event_once_a_pass_in_a_new_order(data):
+    loader = kit.batches(data, kit.Inputs(), seed=0)
+    first, second = (torch.cat([batch.direction for batch in loader]) for _ in range(2))
+    truth = kit.split(data).train.read(data).truth
+    assert sorted(first.tolist()) == sorted(second.tolist()) == sorted(truth.tolist())
+    assert not torch.equal(first, second)
+    again = kit.batches(data, kit.Inputs(), seed=0)
+    assert torch.equal(torch.cat([batch.direction for batch in again]), first)

@@ -9,6 +9,8 @@ import pytest
 from conftest import ROOT, run_kit
 
 import kit
+from kit.ensemble.ensemble import average
+from kit.inference.blend import load_candidates
 
 OWN = """
 import torch
@@ -31,8 +33,8 @@ def test_a_users_model_goes_from_training_to_an_offline_install(data, members, t
     own = kit.train(
         "mean-pulse", data, out=tmp_path / "my+model.safetensors", steps=5, quiet=True
     ).path
-    blend = kit.blend([own, members[0]], data, out=tmp_path / "blend", caps=[64])
-    bundle = kit.bundle(tmp_path / "it's mine", "someone", blend.folder, lessons=True)
+    blend = kit.save_ensemble(average(load_candidates([own, members[0]], [64])), tmp_path / "blend")
+    bundle = kit.bundle(tmp_path / "it's mine", "someone", blend, lessons=True)
     dataset = bundle.folder / "dataset"
     assert {"mine.py", "my_model.safetensors", "01_line_fit.ipynb"} < {
         p.name for p in dataset.iterdir()
@@ -73,12 +75,56 @@ def test_the_built_wheel_holds_what_the_bundled_one_does(tmp_path):
     assert built == bundled and "kit/weights/ensemble.json" in built
 
 
-def test_weights_flow_from_attached_notebook_outputs(members, ensemble, tmp_path, monkeypatch):
+def test_the_printed_commands_wait_for_the_upload(tmp_path):
+    """With a stand-in for Kaggle's client, whose data set is ready at the third asking."""
+    lines = str(kit.bundle(tmp_path / "b", "someone")).splitlines()
+    stand_in = """sleep() { :; }
+    kaggle() { echo "$1 $2" >> log; [ "$(grep -c 'datasets status' log)" -ge 3 ] && echo ready; }
+    """
+    commands = [line for line in lines if line.startswith("  ") and "later uploads" not in line]
+    subprocess.run(["sh", "-c", stand_in + "\n".join(commands)], cwd=tmp_path, timeout=20)
+    assert (tmp_path / "log").read_text().splitlines()[:5] == [
+        "datasets create", *["datasets status"] * 3, "kernels push"
+    ]  # fmt: skip
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    """The output of an attached notebook, on Kaggle."""
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
     monkeypatch.setenv("KIT_INPUT", str(tmp_path))
+    (folder := tmp_path / "notebooks/someone/lesson-2/runs").mkdir(parents=True)
+    return folder
+
+
+def test_weights_flow_from_attached_notebook_outputs(runs, ensemble, tmp_path):
+    kit.bundle(tmp_path / "default", "someone")
     assert kit.gather_weights() == kit.shipped_weights()
-    (runs := tmp_path / "notebooks/someone/lesson-2/runs").mkdir(parents=True)
-    shutil.copy(members[0], runs)
+    shutil.copy(kit.shipped_weights() / "lstm.safetensors", runs)
     assert [m.path.parent for m in kit.gather_weights().members] == [runs]
     blended = shutil.copytree(ensemble, tmp_path / "lesson-6/runs/ensemble")
     assert kit.gather_weights() == blended / "ensemble.json"
+    shutil.rmtree(tmp_path / "default")
+    kit.bundle(tmp_path / "chosen", "someone", ensemble)
+    assert kit.gather_weights() == tmp_path / "chosen/dataset"
+
+
+def test_strays_neither_run_nor_decide_what_is_submitted(runs, data):
+    kit.save(kit.build("lstm-small"), runs / "untrained.safetensors")
+    kit.train("lstm-small", data, out=runs / "weak.safetensors", steps=1, quiet=True)
+    shutil.copy(kit.shipped_weights() / "rna/sequence.safetensors", runs)
+    (runs / "._gnn.safetensors").write_bytes(bytes(4096))
+    (runs / "plot.py").write_text("raise SystemExit")
+    assert kit.gather_weights() == kit.shipped_weights()
+    assert kit.gather_weights(weights="linefit") == "linefit"
+    with pytest.raises(kit.KitError, match="path"):
+        kit.gather_weights(weights="")
+
+
+def test_only_the_module_that_a_member_needs_is_imported(runs, monkeypatch):
+    (runs / "mine.py").write_text(OWN.replace("mean-pulse", "attached-pulse"))
+    (runs / "plot.py").write_text("raise SystemExit")
+    kit.import_code(runs / "mine.py")
+    path = kit.save(kit.build("attached-pulse"), runs / "mine.safetensors")
+    monkeypatch.delitem(kit.models.base.ARCHITECTURES, "attached-pulse")
+    assert kit.load(kit.gather_weights(weights=path)).architecture == "attached-pulse"

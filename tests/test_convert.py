@@ -88,7 +88,7 @@ def test_what_cannot_be_converted_is_refused_with_the_cause(reference, tmp_path)
 
 
 def test_long_events_meet_the_pair_code_a_few_at_a_time(monkeypatch):
-    from kit.models import icemix
+    from kit.published import icemix
 
     sizes, fourier = [], icemix.fourier
     monkeypatch.setattr(
@@ -111,7 +111,7 @@ def test_a_converted_model_is_a_member_like_any_other(reference, members, copy, 
     fitted = kit.blend(
         [path, members[0]], copy, out=tmp_path / "fit", events=60, caps=[64], draws=1
     )
-    assert "trained on these events" in fitted.lab.warnings[0]  # DynEdge saw batches 1-50
+    assert "known only by batch number" in fitted.lab.warnings[0]  # DynEdge saw batches 1-50
     assert np.linalg.norm(fitted.lab.vectors["report"][0], axis=1).max() <= 1
     assert (
         kit.submit(reference / "competition-sample", fitted.folder, tmp_path / "s.csv").events == 3

@@ -3,15 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import edit
 
 import kit
-from kit.data import meta
+from kit.data import folder
 from kit.data.geometry import built_in_geometry, read_geometry
 from kit.data.splits import Selection, format_batches, parse_batches
-
-
-def edit(path, change, **options):
-    change(pd.read_parquet(path)).to_parquet(path, **options)
+from kit.files import cache_folder
 
 
 def assert_same(a, b):
@@ -55,10 +53,16 @@ def test_stale_pulse_indices_and_shuffled_meta_rows_do_no_harm(copy, events):
     assert_same(found[np.argsort(found.event_id)], events[events.event_id % 3 == 0])
 
 
+def test_a_zipped_batch_is_named_as_such(copy):
+    (copy / "train/batch_1.parquet").rename(copy / "train/batch_1.parquet.zip")
+    with pytest.raises(kit.KitError, match="unzip"):
+        kit.evaluate(copy, "linefit")
+
+
 def test_huge_ids_and_times_stay_exact(copy, events):
     edit(
         copy / "train/batch_1.parquet",
-        lambda f: f.set_axis(f.index + 2**60).assign(time=lambda g: g.time + 10**12),
+        lambda f: f.set_axis(f.index + 2**60).assign(time=lambda g: g.time + 1_700_000_000 * 10**9),
     )
     edit(copy / "train_meta.parquet", lambda f: f.assign(event_id=f.event_id + 2**60))
     found = kit.open_data(copy).batch("train", 1)
@@ -74,11 +78,13 @@ def test_only_downloaded_batches_count_in_numeric_order(copy):
 
 
 def test_a_large_meta_file_is_streamed_once_into_a_cache_elsewhere(copy, events, monkeypatch):
-    monkeypatch.setattr(meta, "SMALL_ROWS", 0)
+    monkeypatch.setattr(folder, "SMALL_ROWS", 0)
     monkeypatch.setattr("kit.data.tables.CHUNK_ROWS", 300)
     before = sorted(copy.rglob("*"))
     assert_same(kit.open_data(copy).batch("train", 1), events)
-    monkeypatch.setattr(meta, "_scan", None)
+    next(cache_folder().glob("labels-*/1")).write_bytes(b"")  # a damaged cache is made again
+    assert_same(kit.open_data(copy).batch("train", 1), events)
+    monkeypatch.setattr(folder, "_scan_meta", None)
     assert len(kit.open_data(copy).batch("train", 4)) == 500
     assert sorted(copy.rglob("*")) == before
 
@@ -144,7 +150,7 @@ def test_built_in_geometry_is_close_to_the_survey(reference):
         np.testing.assert_array_equal(geometry.deepcore, np.arange(5160) >= 4680)
 
 
-class Listing:
+class Listing(folder.DataFolder):
     name = "competition"
 
     def __init__(self, batches):
@@ -159,6 +165,7 @@ def test_held_out_batches():
 
     assert held(range(1, 661)) == (601, 602)
     assert held([1, 2, 10]) == (2, 10)
+    assert held([1, 2, 10], seen=[2, 10]) == (1, 1)  # its two halves
     assert held(range(1, 661), seen=set(range(1, 661)) - set(range(655, 660))) == (658, 659)
 
 

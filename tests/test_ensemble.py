@@ -6,13 +6,12 @@ import pytest
 from scipy.optimize import minimize
 
 import kit
-from kit.ensemble.calibration import fit_lengths, fit_radius
-from kit.ensemble.combiners import Vote, fit_stack
-from kit.ensemble.lab import METHODS, angular_metric
-from kit.ensemble.mix import Ensemble
+from kit.ensemble.ensemble import Ensemble
+from kit.ensemble.stacker import Vote, angular_metric, fit_lengths, fit_radius, fit_stack
 from kit.ensemble.weights import eliminate, powell
-from kit.inference.diagnostics import overlap_ratio, with_time_noise
-from kit.inference.predict import Runner
+from kit.inference.blend import METHODS
+from kit.inference.evaluate import overlap_ratio, with_time_noise
+from kit.inference.predict import Predictor
 
 
 def noisy(sizes, events=4000, seed=0):
@@ -102,7 +101,7 @@ def test_the_lab_holds_out_and_tabulates(lab):
 
 
 def test_candidates_are_predicted_once(lab, members, data, monkeypatch):
-    monkeypatch.setattr(Runner, "run", None)
+    monkeypatch.setattr(Predictor, "answer", None)
     np.testing.assert_array_equal(kit.Lab(members, data).vectors["fit"], lab.vectors["fit"])
 
 

@@ -15,10 +15,10 @@ resource = pytest.importorskip("resource")
 
 # Each child says when it is ready, so that a kill falls in the work and not in the imports.
 TRAIN = """
-import kit, kit.training.loop as loop
-loop.CHECKPOINT_SECONDS = loop.CHECKPOINT_PATIENCE = 0
-save = loop.Loop._save
-loop.Loop._save = lambda self: (save(self), print("ready", flush=True))[0]
+import kit, kit.training.trainer as trainer
+trainer.CHECKPOINT_SECONDS = trainer.CHECKPOINT_PATIENCE = 0
+save = trainer.Trainer.save
+trainer.Trainer.save = lambda *args: (save(*args), print("ready", flush=True))[0]
 kit.train("dynedge-small", {data!r}, out={out!r}, resume=True, **{options!r})
 """
 SUBMIT = """

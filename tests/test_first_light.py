@@ -7,7 +7,7 @@ import torch
 from conftest import make_events
 
 import kit
-from kit.data.first_light import first_light
+from kit.data.features import first_light
 from kit.data.geometry import built_in_geometry
 
 INPUTS = kit.Inputs(192, 192, "first-light", "fitted")

@@ -4,7 +4,7 @@ import torch
 
 import kit
 from kit.training import losses
-from kit.training.schedules import rate_factor
+from kit.training.optimizers import rate_factor
 
 RNG = np.random.default_rng(0)
 TRUTH = kit.unit(RNG.normal(size=(600, 3)))
@@ -55,7 +55,9 @@ def test_combined_and_classifier_losses_match_their_definitions(events):
             ("cross-entropy", entropy),
             ("angle+cross-entropy", angle + 0.05 * entropy),
         ]:
-            np.testing.assert_allclose(losses.make_loss(name, model)(model, batch), expected, 1e-4)
+            np.testing.assert_allclose(
+                losses.make_loss(name, model)(model, batch).sum(), expected, 1e-4
+            )
 
 
 def test_a_loss_that_does_not_fit_the_head_is_refused():

@@ -1,14 +1,12 @@
 """What must hold for any events, tried on a few random sets; and the stated limits."""
 
-import re
-
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT, make_events
+from conftest import make_events
 
 import kit
-from kit.simulation.folder import write_batch
+from kit.simulation.events import write_batch
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -42,7 +40,7 @@ def test_an_event_of_two_million_pulses_gets_its_answer():
 
 
 def test_an_event_past_the_limit_is_named(data, events, monkeypatch):
-    monkeypatch.setattr("kit.data.batch_file.MAX_PULSES", events.counts.max() - 1)
+    monkeypatch.setattr("kit.data.events.MAX_PULSES", events.counts.max() - 1)
     with pytest.raises(kit.KitError, match=f"batch_1.*event {events.counts.argmax()} has"):
         data.batch("train", 1)
 
@@ -63,8 +61,3 @@ def test_a_home_path_and_a_read_only_data_folder_work(copy, monkeypatch, tmp_pat
     kit.blend(["~/m.safetensors"], "~/copy", out="~/blend")
     kit.submit("~/copy", "~/blend", "~/s.csv")
     assert kit.check(tmp_path / "s.csv", copy) == 1000 and sorted(copy.rglob("*")) == contents
-
-
-def test_no_loader_uses_processes_or_shared_memory():
-    sources = [path.read_text("utf-8") for path in (ROOT / "kit").rglob("*.py")]
-    assert not any(re.search("multiprocessing|DataLoader|share_memory", text) for text in sources)

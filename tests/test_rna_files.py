@@ -1,6 +1,9 @@
 """Reading Ribonanza's files, and the structure features."""
 
 import gzip
+import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -17,7 +20,7 @@ def same(found, expected):
 
 
 def test_the_two_reagents_rows_become_one_item(hairpins, monkeypatch):
-    monkeypatch.setattr("kit.data.csv_files.CHUNK_BYTES", 50_000)
+    monkeypatch.setattr("kit.data.tables.CHUNK_BYTES", 50_000)
     table, read = pd.read_csv(hairpins.train), rna.read_train(hairpins.train)
     assert len(read) == len(table) / 2
     for item in (0, 77, len(read) - 1):
@@ -35,6 +38,7 @@ RESAVED = {
     "Windows": lambda t: "\ufeff" + t.to_csv(index=False, lineterminator="\r\n"),
     "semicolons, empty rows": lambda t: t.to_csv(index=False, sep=";") + ";" * (t.shape[1] - 1),
     "decimal commas": lambda t: t.to_csv(sep=";", decimal=","),
+    "a title": lambda t: "My export,,,\n\n" + t.to_csv(index=False),
     "one reagent first": lambda t: t.sort_values("experiment_type", kind="stable").to_csv(),
 }
 
@@ -119,7 +123,7 @@ def test_features_are_folded_once_and_survive_extreme_sequences(monkeypatch):
     first = rna.structure_features(texts)
     np.testing.assert_allclose(first[:, :6].sum(axis=1), 1, atol=2e-3)
     assert first[5:9, 2].min() > 0.9 and first[100, 5] > 0.99
-    monkeypatch.setattr("kit.rna.cache._fold_and_keep", None)
+    monkeypatch.setattr("kit.rna.features._fold", None)
     np.testing.assert_array_equal(rna.structure_features(texts[::-1])[-1], first[0])
 
 
@@ -141,3 +145,66 @@ def test_replicates_pair_up_by_library_in_any_row_order(reference, tmp_path):
         read = rna.read_train(tmp_path / "a.csv")
         found.append(rna.score(np.zeros((len(read.bases), 2)), read))
     assert found[0] == pytest.approx(found[1], abs=1e-9)
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.csv.zip"])
+def test_parquet_and_zipped_tables_read_the_same(hairpins, tmp_path, name):
+    def resaved(path):
+        table = pd.read_csv(path)
+        (table.to_parquet if "parquet" in name else table.to_csv)(tmp_path / name)
+        return tmp_path / name
+
+    same(rna.read_train(resaved(hairpins.train)), rna.read_train(hairpins.train))
+    ((sequences, first),) = rna.read_test(resaved(hairpins.test))
+    table = pd.read_csv(hairpins.test)
+    assert sequences.texts == table.sequence.tolist() and first.tolist() == table.id_min.tolist()
+
+
+def test_fasta_is_a_test_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("kit.rna.sequences.FASTA_RECORDS", 2)
+    path, model = tmp_path / "a.fa.gz", rna.build()
+    path.write_bytes(gzip.compress(b"\n>a one, two\r\nGGGG\r\naaaa\r\n\r\n>b\nACGT\n>c\nCC"))
+    assert [s.ids.tolist() for s, _ in rna.read_test(path)] == [["a", "b"], ["c"]]
+    assert rna.submit(path, tmp_path / "s.csv", model, precision="float32") == 14
+    table = pd.read_csv(tmp_path / "s.csv", index_col="id")
+    expected = rna.predict(model, ["GGGGAAAA", "ACGU", "CC"], precision="float32")
+    np.testing.assert_allclose(table.loc[range(14)], expected, atol=1e-4)
+
+
+def test_a_folder_stands_for_its_file_and_sidecars_are_ignored(hairpins, tmp_path):
+    shutil.copy(hairpins.train, tmp_path)
+    (tmp_path / "._train_data.csv").write_bytes(b"\0\5\26\7")
+    for files in (tmp_path, tmp_path.glob("*.csv"), hairpins):
+        same(rna.read_train(files), rna.read_train(hairpins.train))
+
+
+def test_no_cache_stops_folding(tmp_path, monkeypatch):
+    pytest.importorskip("RNA")
+    monkeypatch.setenv("KIT_CACHE", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "numba"))
+    expected, path = rna.structure_features("GGGGAAAACCCC"), tmp_path / "rna-exact-1.sqlite"
+
+    def check():
+        np.testing.assert_array_equal(rna.structure_features("GGGGAAAACCCC"), expected)
+
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE folded SET features = zeroblob(length(features))")
+    check()
+    path.write_bytes(b"damaged" * 1000)
+    check()
+    with monkeypatch.context() as patch:  # it has been mended
+        patch.setattr("kit.rna.features._fold", None)
+        check()
+    monkeypatch.setenv("KIT_CACHE", str(path / "under a file"))
+    compiled = list((tmp_path / "numba").rglob("*.nb?"))
+    assert compiled
+    for file in compiled:
+        file.write_bytes(b"")
+    check()
+
+
+def test_synthetic_files_need_no_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("KIT_CACHE", str(tmp_path / "file/cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert len(rna.read_train(rna.find_files())) == 2_000

@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import kit
-from kit.simulation import tables
+from kit.simulation import light as tables
 
 
 def test_events_resemble_the_real_ones():
@@ -41,7 +41,7 @@ def test_varied_events_hold_more_neutrinos_and_are_another_data_set(data, tmp_pa
 
 def test_a_seed_fixes_the_events_on_any_number_of_cores(monkeypatch):
     first = kit.simulate_events(1200, seed=3)
-    monkeypatch.setattr("kit.threads.cores", lambda: 1)
+    monkeypatch.setattr("kit.environment.cores", lambda: 1)
     np.testing.assert_array_equal(kit.simulate_events(1200, seed=3).time, first.time)
     assert len(kit.simulate_events(1200, seed=4).time) != len(first.time)
 

@@ -7,8 +7,8 @@ import pandas as pd
 from conftest import make_events
 
 import kit
-from kit.inference.budget import Team
-from kit.simulation.folder import write_batch
+from kit.inference.predict import Predictor
+from kit.simulation.events import write_batch
 
 FOLDER = Path(__file__).with_name("format-1")
 EVENTS = make_events(
@@ -32,7 +32,7 @@ def expected(name):
 
 
 def test_stored_models_and_their_ensemble_predict_as_they_did():
-    answer = Team(kit.load_ensemble(FOLDER), **EXACT).answer(EVENTS)
+    answer = Predictor(kit.load_ensemble(FOLDER), **EXACT).answer(EVENTS)
     found = np.hstack([*answer.members, answer.vectors])
     np.testing.assert_allclose(found, expected("expected.csv"), atol=1e-4)
 

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,17 +9,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import run_kit
+from conftest import edit, run_kit, vectors_in
 
 import kit
 from kit.data.folder import DataFolder
-from kit.ensemble.mix import Ensemble, Member, equal_weights
-from kit.simulation.folder import write_batch
-
-
-def vectors_in(path):
-    table = pd.read_csv(path)
-    return kit.to_vectors(table.azimuth, table.zenith)
+from kit.ensemble.ensemble import Ensemble, Member, average, equal_weights
+from kit.inference.blend import load_candidates
+from kit.simulation.events import write_batch
 
 
 def test_rows_follow_the_sample_submission_and_each_file_is_read_once(
@@ -76,8 +71,8 @@ def team(*models):
 @pytest.fixture
 def paced(monkeypatch, data, tmp_path):
     monkeypatch.setattr(time, "monotonic", lambda: Clock.now)
-    monkeypatch.setattr("kit.workers.token_budget", lambda *_: 64)
-    monkeypatch.setattr("kit.workers.CPU_WORKERS", 1)
+    monkeypatch.setattr("kit.environment.token_budget", lambda *_: 64)
+    monkeypatch.setattr("kit.environment.cores", lambda: 1)
 
     def submit(limit, paces=(1, 1)):
         ensemble = team(Paced([1, 0, 0], paces[0]), Paced([0, 1, 0], paces[1]))
@@ -117,19 +112,125 @@ def test_a_fast_member_leads_when_the_best_cannot_cover_the_events(paced):
     assert report.line_fit_rows == 0 and report.members[1].answered == 1000
 
 
-def test_a_batch_that_hangs_is_not_waited_for(data, tmp_path):
-    release = threading.Event()
+STALLING = """
+import threading, torch, kit
 
-    class Stuck(Paced):
+@kit.register("stalls")
+class Stalls(kit.Model):
+    def __init__(self, inputs):
+        super().__init__(inputs)
+        self.weight = torch.nn.Parameter(torch.ones(3))
+
+    def forward(self, batch):
+        threading.Event().wait()
+"""
+
+
+def test_a_member_that_never_returns_costs_only_its_own_answers(data, members, tmp_path):
+    (code := tmp_path / "stalls.py").write_text(STALLING)
+    kit.import_code(code)
+    files = [kit.save(kit.build("stalls"), tmp_path / "stalls.safetensors"), members[0]]
+    folder = kit.save_ensemble(average(load_candidates(files, [64], 1)), tmp_path / "both")
+    program = "import kit.inference.predict as p; p.STALL_SECONDS = 2; import kit.__main__"
+    options = [
+        "--data",
+        data.path,
+        "--weights",
+        folder,
+        "--code",
+        code,
+        "--out",
+        tmp_path / "s.csv",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-c", program, "submit", *options, "--json"],
+        capture_output=True,
+        timeout=200,
+    )
+    report = json.loads(done.stdout)
+    assert done.returncode == 0 and "stalls @ 64 stalled" in report["problems"][0]
+    assert [member["answered"] for member in report["members"]] == [0, 1000]
+
+
+def test_a_member_that_raises_costs_only_that_batch(data, tmp_path):
+    calls = iter(range(10**6))
+
+    class Flaky(Paced):
         def forward(self, batch):
-            release.wait(120)
+            if next(calls) == 1:
+                raise RuntimeError("an illegal memory access")
             return super().forward(batch)
 
-    try:
-        report = kit.submit(data, team(Stuck([1, 0, 0])), tmp_path / "s.csv", 2)
-    finally:
-        release.set()
-    assert report.members[0].dropped == report.line_fit_rows == 1000
+    report = kit.submit(data, team(Flaky([1, 0, 0]), Paced([0, 1, 0])), tmp_path / "s.csv")
+    flaky, sound = report.members
+    assert 0 < flaky.failed == 1000 - flaky.answered < 500 and sound.answered == 1000
+    assert "m0 @ 32 failed" in str(report).splitlines()[0] and "illegal memory" in str(report)
+    assert (vectors_in(tmp_path / "s.csv")[:, 1] > 0.7).all()
+
+
+def test_an_overflow_is_tried_again_in_float32(events):
+    class Overflows(kit.Model):
+        def forward(self, batch):
+            large = batch.lengths[:, None] * 10.0
+            return (large @ large.new_full((1, 3), 100)).float()
+
+    found = kit.predict(Overflows(kit.Inputs()), events[:50], precision="float16")
+    np.testing.assert_allclose(found[:, 0], events[:50].counts.clip(max=256) * 1000, rtol=1e-3)
+
+
+def test_members_that_share_inputs_share_their_batches(data, tmp_path, monkeypatch):
+    built, make_batch = [], kit.make_batch
+
+    def counted(events, inputs, rows, **options):
+        built.append(len(rows) * (options["draw"] == 0))
+        return make_batch(events, inputs, rows, **options)
+
+    class Vandal(Paced):
+        def forward(self, batch):
+            batch.features.fill_(np.nan)
+            return super().forward(batch)
+
+    class Reader(Paced):
+        def forward(self, batch):
+            return batch.features[:, 0, :3]
+
+    monkeypatch.setattr("kit.data.batches.make_batch", counted)
+    report = kit.submit(data, team(Vandal([1, 0, 0]), Reader([0])), tmp_path / "s.csv")
+    assert sum(built) == 1000 and report.members[1].answered == 1000
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    return kit.simulate(tmp_path_factory.mktemp("three"), 0, 3)
+
+
+def test_a_small_test_set_gives_the_time_for_a_million(three, members, tmp_path):
+    report = kit.submit(three, members[0], tmp_path / "s.csv")
+    assert report.seconds_per_million > 0 and "A million events would take" in str(report)
+    assert report.members[0].answered == 3
+
+
+class FailsAtFullSize(Paced):
+    def forward(self, batch):
+        return super().forward(batch) if len(batch) < 20 else batch.features[0, 0, 99]
+
+
+class DependsOnPrecision(Paced):
+    def forward(self, batch):
+        return super().forward(batch) * (
+            -1 if torch.is_autocast_enabled(batch.features.device.type) else 1
+        )
+
+
+@pytest.mark.parametrize(
+    ("cls", "cause"), [(FailsAtFullSize, "full-size.*IndexError"), (DependsOnPrecision, "differ")]
+)
+def test_a_member_that_fails_its_trial_is_an_error_once_the_file_is_written(
+    three, tmp_path, cls, cause
+):
+    with pytest.raises(kit.KitError, match=cause):
+        kit.submit(three, team(cls([1, 0, 0])), tmp_path / "s.csv", precision="float16")
+    assert kit.check(tmp_path / "s.csv", three) == 3
 
 
 def test_the_limit_counts_from_a_given_start(data, tmp_path):
@@ -145,11 +246,30 @@ def test_when_a_member_returns_nan_the_others_answer(data, tmp_path):
     np.testing.assert_allclose(vectors_in(tmp_path / "s.csv")[:, 1], 1)
 
 
-def test_a_damaged_file_is_found_before_any_work(copy, tmp_path, monkeypatch):
-    (copy / "test/batch_662.parquet").write_bytes(b"PAR1")
-    monkeypatch.setattr(DataFolder, "batch", None)
-    with pytest.raises(kit.KitError, match=r"batch_662.*damaged"):
-        kit.submit(copy, "linefit", tmp_path / "s.csv")
+@pytest.mark.parametrize(
+    ("column", "value"), [("charge", np.nan), ("charge", -1), ("time", np.inf), ("sensor_id", 9999)]
+)
+def test_a_bad_pulse_costs_only_itself(copy, tmp_path, column, value):
+    def with_bad_pulse(frame):
+        return pd.concat([frame[:1].assign(**{column: value}), frame])
+
+    kit.submit(copy, "linefit", tmp_path / "clean.csv")
+    edit(copy / "test/batch_662.parquet", with_bad_pulse)
+    report = kit.submit(copy, "linefit", tmp_path / "s.csv")
+    assert "batch_662.parquet has 1 unusable pulses" in str(report).splitlines()[0]
+    assert (tmp_path / "s.csv").read_bytes() == (tmp_path / "clean.csv").read_bytes()
+
+
+def test_an_unreadable_file_costs_only_its_events_unless_it_is_the_last(copy, tmp_path):
+    kit.submit(copy, "linefit", tmp_path / "clean.csv")
+    (copy / "test/batch_661.parquet").write_bytes(b"PAR1")
+    report = kit.submit(copy, "linefit", tmp_path / "s.csv")
+    assert "damaged" in str(report).splitlines()[0] and report.guessed_rows == 500
+    found, clean = vectors_in(tmp_path / "s.csv"), vectors_in(tmp_path / "clean.csv")
+    np.testing.assert_array_equal(found[500:], clean[500:])
+    (copy / "test/batch_662.parquet").unlink()
+    with pytest.raises(kit.KitError, match=r"No test file can be read.*damaged"):
+        kit.submit(copy, "linefit", tmp_path / "none.csv")
 
 
 def test_a_full_disk_leaves_the_earlier_file_whole(data, tmp_path, monkeypatch):

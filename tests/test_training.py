@@ -7,12 +7,9 @@ import torch
 from conftest import TINY, run_kit, shrunk
 
 import kit
-from kit.data.stream import Plan
 from kit.models.dynedge import DynEdge
-from kit.training import loop
-from kit.training.learner import Learner
-from kit.training.ranks import Ranks
-from kit.training.settings import Settings
+from kit.training import trainer
+from kit.training.trainer import Trainer
 
 QUICK = {"step_events": 32, "validation_events": 50, "validations": 3, "quiet": True}
 
@@ -35,7 +32,7 @@ def assert_same_but_for_rounding(a, b):
 
 @pytest.mark.parametrize("recipe", kit.RECIPES)
 def test_every_recipe_trains_saves_loads_and_submits(recipe, data, tmp_path):
-    few = QUICK | {"step_events": 4, "validation_events": 4}
+    few = QUICK | {"step_events": 4, "validation_events": 4, "weight_decay": 0}
     run = kit.train(recipe, data, out=tmp_path / "m.safetensors", steps=2, **few, **shrunk(recipe))
     untrained = kit.build(recipe, **shrunk(recipe))
     assert not torch.equal(run.model.head.out.weight, untrained.head.out.weight)
@@ -50,32 +47,30 @@ def test_training_learns(data, tmp_path):
     assert kit.score(kit.predict(run.model, fit), fit.truth) == pytest.approx(run.score, abs=1e-6)
 
 
-def test_every_event_weighs_the_same_however_a_step_is_cut():
-    def gradient(cuts):
-        model = torch.nn.Linear(1, 1, bias=False)
-        learner = Learner(
-            model, lambda m, plan: m(torch.tensor(plan.rows).float()[:, None]).sum(),
-            Settings(clip=1e9), Ranks(torch.device("cpu")), torch.float32,
-        )  # fmt: skip
-        learner.step(
-            [Plan(None, rows, 0, (0, 0)) for rows in np.split(np.arange(10), cuts)], 0, 0, False
-        )
-        return model.weight.grad.item()
-
-    assert gradient([]) == pytest.approx(4.5) == gradient([9])
+def test_every_event_weighs_the_same_whatever_its_batch(data, tmp_path):
+    """One step over a whole file descends by the mean loss, however the file is cut."""
+    options = {"batches": [1], "steps": 1, "step_events": 500, "clip": 1e9, "tokens": 1000}
+    run = train(
+        data, tmp_path / "m", **options, schedule=lambda done: 1,
+        loss=lambda model, batch: model.head.out.bias[0] * batch.lengths,
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 1),
+        event_weight=lambda events: np.ones(len(events)),
+    )  # fmt: skip
+    moved = kit.build("dynedge-small", **TINY).head.out.bias[0] - run.model.head.out.bias[0]
+    assert moved.item() == pytest.approx(data.batch("train", 1).counts.clip(max=64).mean())
 
 
 def kill_after(monkeypatch, steps):
-    original = Learner.step
+    original = Trainer.step
 
-    def step(self, plans, number, *rest):
-        if number == steps:
+    def step(self, *rest):
+        if self.progress.step == steps:
             raise KeyboardInterrupt
-        return original(self, plans, number, *rest)
+        return original(self, *rest)
 
-    monkeypatch.setattr(Learner, "step", step)
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop, "CHECKPOINT_PATIENCE", 0)
+    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer, "CHECKPOINT_PATIENCE", 0)
 
 
 @pytest.mark.parametrize("growing", [False, True])
@@ -148,16 +143,24 @@ def test_running_out_of_memory_changes_nothing(data, tmp_path, monkeypatch):
     assert_same_but_for_rounding(train(data, tmp_path / "b", **SMOOTH), roomy)
 
 
-def test_sharing_batches_among_threads_changes_nothing(data, tmp_path, monkeypatch):
-    runs = []
-    for hands in (1, 3):
-        monkeypatch.setattr("kit.training.job.cpu_workers", lambda device, hands=hands: hands)
-        runs.append(train(data, tmp_path / str(hands), tokens=700, device="cpu", **SMOOTH))
-    assert_same_but_for_rounding(*runs)
+def test_a_gpus_memory_bounds_the_batch(data, tmp_path, monkeypatch):
+    def largest_batch(megabytes, **sizes):
+        seen = []
+
+        def loss(model, batch):
+            seen.append(batch.features.shape[:2].numel())
+            return model(batch).norm(dim=1)
+
+        monkeypatch.setattr("kit.environment.device_memory", lambda device: megabytes << 20)
+        train(data, tmp_path / str(megabytes), steps=3, loss=loss, precision="float32", **sizes)
+        return max(seen)
+
+    narrow, wide = largest_batch(16), largest_batch(16, width=128, hidden=128)
+    assert 2 * wide < narrow < 8_000 < largest_batch(15_000) <= 32_768
 
 
 def test_float16_trains_with_loss_scaling(data, tmp_path):
-    run = train(data, tmp_path / "m", steps=8, precision="float16", step_events=8)
+    run = train(data, tmp_path / "m", steps=8, precision="float16", step_events=8, weight_decay=0)
     assert not torch.equal(
         run.model.head.out.weight, kit.build("dynedge-small", **TINY).head.out.weight
     )
@@ -165,10 +168,13 @@ def test_float16_trains_with_loss_scaling(data, tmp_path):
 
 def test_two_ranks_match_one_process_and_stop_together(data, tmp_path):
     options = SMOOTH | {"tokens": 100, "device": "cpu"}  # many batches of one event: uneven shards
+    options |= {"loss": lambda model, batch: (model(batch) - batch.direction).norm(dim=1)}
     cut = train(data, tmp_path / "two", processes=2, minutes=1e-6, **options)
     assert cut.model.card["step"] == 1
-    both = train(data, tmp_path / "two", processes=2, resume=True, **options)
+    rows = []
+    both = train(data, tmp_path / "two", processes=2, resume=True, callback=rows.append, **options)
     assert_same_but_for_rounding(both, train(data, tmp_path / "one", **options))
+    assert rows == both.history.to_dict("records")
 
 
 def test_bad_settings_are_named(data, tmp_path):
@@ -178,7 +184,12 @@ def test_bad_settings_are_named(data, tmp_path):
         ({"steps": 0}, "above 0"),
         ({"minutes": "5m"}, "above 0"),
         ({"neighbours": 4.0}, "must be int"),
-        ({"batches": "3-4"}, "held out"),
+        ({"batches": "1-4"}, "none is held out"),
+        ({"batches": "1-2", "validate_on": [2]}, "cannot both"),
+        ({"loss": lambda model, batch: model(batch).sum()}, "one value for each"),
+        ({"event_weight": lambda events: -events.counts}, "from 0 to"),
+        ({"optimizer": lambda _: torch.optim.SGD([torch.ones(1)])}, "the model that it is given"),
+        ({"augment": "flip"}, "choose from: rotate"),
     ]:
         with pytest.raises(kit.KitError, match=cause):
             train(data, tmp_path / "m", **changes)
@@ -188,8 +199,10 @@ def test_bad_settings_are_named(data, tmp_path):
 
 def test_a_new_run_loses_neither_the_earlier_model_nor_its_own_start(data, tmp_path):
     earlier = train(data, tmp_path / "m", steps=2, batches=np.arange(1, 3)).path.read_bytes()
-    train(data, tmp_path / "m", steps=3)
+    second = train(data, tmp_path / "m", steps=3).path.read_bytes()
+    train(data, tmp_path / "m", steps=4)
     assert (tmp_path / "m.run/previous.safetensors").read_bytes() == earlier
+    assert (tmp_path / "m.run/previous-2.safetensors").read_bytes() == second
     with pytest.raises(kit.KitError, match="its own start"):
         train(data, tmp_path / "m", steps=2, init=tmp_path / "m")
 

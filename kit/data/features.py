@@ -1,78 +1,209 @@
-"""The numbers that describe a pulse to a network. All sets start x, y, z, time, charge, auxiliary.
+"""What a network is shown of an event: which pulses, and which numbers describe each.
 
-"published" is just those six, scaled as the published networks expect. "centred" also describes the
-pulse relative to its event, which a small network would take hours to work out, and does not change
-when all of an event's times are shifted. "fitted" adds how it lies to a fitted track and point.
+"published" is six numbers, scaled as the published networks expect. "centred" also describes the
+pulse relative to its event, which a small network would take hours to work out. "fitted" adds how
+it lies to a fitted track and point. docs/reference.md explains each column.
 """
 
-import numba
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
 import numpy as np
+from numpy.typing import ArrayLike
 
-from kit.data.events import Events
-from kit.data.first_guess import add_guesses
-from kit.data.inputs import FEATURE_COUNTS
+from kit.data.events import Events, to_offsets
+from kit.data.fits import FITTED, fitted_features
+from kit.data.geometry import align, describe_detector
+from kit.environment import jit
+from kit.errors import KitError, require_one_of
 
+PUBLISHED = ("x", "y", "z", "time", "charge", "auxiliary")
+CENTRED = (
+    *PUBLISHED, "offset_x", "offset_y", "offset_z", "slope_x", "slope_y", "slope_z", "first_time",
+    "lateness", "sensor_charge", "time_above", "time_below", "beyond_reach", "deepcore",
+    "event_size", "event_duration", "event_pulses",
+)  # fmt: skip
+TIME, CHARGE, AUXILIARY, OFFSET, _, _, SLOPE, _, _, FIRST_TIME, LATENESS = range(3, 14)
+SENSOR_CHARGE, ABOVE, BELOW, BEYOND_REACH, DEEPCORE = range(14, 19)
+EVENT_SIZE, EVENT_DURATION, EVENT_PULSES = range(19, 22)
+
+SELECTIONS = ("uniform", "non-auxiliary-first", "first-light")
+MAX_CAP = 4_096  # attention and neighbour search grow with the square of this
 SMALLEST_CHARGE = 0.025  # the detector's own, which keeps the logarithm finite
+TRIGGER_TIME = 9_875  # ns; where the competition's clock puts the first non-auxiliary pulse
+NEAR_METRES, NEAR_NS = 280, 1_200  # an auxiliary pulse stays if a non-auxiliary one is this close
+ANCHORS = 64  # of the non-auxiliary sensors, at most this many are asked
+EARLY_SHARE = 0.01  # of a bright sensor's charge may be stray early pulses, which do not count
+
+FeatureFunction = Callable[[Events], ArrayLike]
 
 
-def pulse_features(events: Events, rows: np.ndarray, chosen: np.ndarray, kind: str) -> np.ndarray:
+class FeatureSet(NamedTuple):
+    columns: tuple[str, ...]
+    base: str  # the built-in set with which it starts
+    function: FeatureFunction | None = None  # gives the further columns
+
+
+FEATURES = {
+    "published": FeatureSet(PUBLISHED, "published"),
+    "centred": FeatureSet(CENTRED, "centred"),
+    "fitted": FeatureSet(CENTRED + FITTED, "fitted"),
+}
+
+
+def register_features(
+    name: str, columns: Sequence[str], extends: str = "centred"
+) -> Callable[[FeatureFunction], FeatureFunction]:
+    """Name a function from `Events` to (pulses, columns) numbers, to train with `features=name`.
+
+    Its columns follow those of the built-in set that it `extends`.
+    """
+    built_in = [known for known, features in FEATURES.items() if not features.function]
+    require_one_of("set to extend", extends, built_in)
+    if name in built_in:
+        raise KitError(f"{name!r} is one of the kit's feature sets; choose another name.")
+    names = FEATURES[extends].columns + ((columns,) if isinstance(columns, str) else tuple(columns))
+
+    def decorate(function: FeatureFunction) -> FeatureFunction:
+        FEATURES[name] = FeatureSet(names, extends, function)
+        return function
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A model's input settings, which travel with it in its file."""
+
+    pulses: int = 128  # the cap in training
+    max_pulses: int = 256  # the largest cap, and the one at which it predicts by default
+    selection: str = "uniform"
+    features: str = "centred"
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.pulses <= self.max_pulses <= MAX_CAP:
+            raise KitError(
+                f"Pulse caps must satisfy 1 <= pulses <= max_pulses <= {MAX_CAP}; "
+                f"got {self.pulses} and {self.max_pulses}."
+            )
+        require_one_of("selection", self.selection, SELECTIONS)
+        if self.features not in FEATURES:
+            raise KitError(
+                f"The features {self.features!r} are not registered; choose from "
+                f"{', '.join(FEATURES)}, or name the module of your own with --code FILE."
+            )
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The name of each feature of a pulse."""
+        return FEATURES[self.features].columns
+
+    @property
+    def width(self) -> int:
+        """The number of features per pulse."""
+        return len(self.columns)
+
+    @property
+    def base(self) -> str:
+        """The built-in set with which the features start."""
+        return FEATURES[self.features].base
+
+    def candidates(self, events: Events) -> Events:
+        """The events with just the pulses from which a sample is drawn."""
+        return first_light(events) if self.selection == "first-light" else events
+
+    def aligned(self, events: Events, detector: str | None = None) -> Events:
+        """The events with the origin, sensor numbers and clock that a model has learnt."""
+        if not (found := align(events.geometry, detector or events.geometry.detector)):
+            raise KitError(
+                f"The model learnt on {describe_detector(str(detector))}. This geometry is another:"
+                f" {describe_detector(events.geometry.detector)}. Check its unit and axes; or, for"
+                " another detector, fine-tune the model on its events."
+            )
+        geometry, ids = found
+        if geometry is not events.geometry:
+            events = replace(events, sensor=ids[events.sensor], geometry=geometry)
+        return _on_trigger_clock(events) if self.base == "published" else events
+
+
+def _on_trigger_clock(events: Events) -> Events:
+    """Only the published features read the clock itself. Events that are off it are put on it."""
+    lateness = _trigger_times(events.offsets, events.time, events.auxiliary) - TRIGGER_TIME
+    if len(events) < 10 or abs(np.median(lateness)) < 100:
+        lateness[abs(lateness) < 4_500] = 0  # other light may come before the trigger's
+    if not lateness.any():
+        return events
+    return replace(events, time=events.time - lateness.repeat(events.counts))
+
+
+@jit()
+def _trigger_times(offsets: np.ndarray, time: np.ndarray, auxiliary: np.ndarray) -> np.ndarray:
+    found = np.full(len(offsets) - 1, TRIGGER_TIME, np.float32)
+    for event in range(len(found)):
+        for pulse in range(offsets[event], offsets[event + 1]):
+            if not auxiliary[pulse]:
+                found[event] = time[pulse]
+                break
+    return found
+
+
+def pulse_features(events: Events, rows: np.ndarray, chosen: np.ndarray, name: str) -> np.ndarray:
     """(events, pulses, features) for the pulse positions `chosen`; zeros where they are -1."""
-    out = np.zeros((*chosen.shape, FEATURE_COUNTS[kind]), np.float32)
-    pulses = (events.sensor, events.time, events.charge, events.auxiliary)
-    if kind == "published":
-        _published(*pulses, events.geometry.xyz, chosen, out)
+    columns, base, function = FEATURES[name]
+    out = np.zeros((*chosen.shape, len(FEATURES[base].columns)), np.float32)
+    spans, xyz = events.offsets[rows[:, None] + [0, 1]], events.geometry.xyz
+    if base == "published":
+        _published(events.pulses, xyz, chosen, out)
     else:
-        spans = events.offsets[rows], events.offsets[rows + 1]
-        _centred(*pulses, events.geometry.xyz, events.geometry.deepcore, *spans, chosen, out)
-    if kind == "fitted":
-        add_guesses(events, rows, chosen, out)
-    return out
+        _centred(events.pulses, (xyz, events.geometry.deepcore), spans, chosen, out)
+    if base == "fitted":
+        fitted_features(events.pulses, xyz, spans, chosen, out)
+    if not function:
+        return out
+
+    own = replace(events[rows], direction=None, unrelated=None, meta={})  # a test event has none
+    values, shape = np.asarray(function(own), np.float32), (len(own.time), len(columns))
+    values = values[:, None] if values.ndim == 1 else values
+    if values.shape != (shape[0], shape[1] - out.shape[2]) or not np.isfinite(values).all():
+        raise KitError(
+            f"The features {name!r} must be finite, with a row for each of {shape[0]:,} pulses and "
+            f"the columns {columns[out.shape[2] :]}; they have the shape {values.shape}."
+        )
+    further = np.zeros((*chosen.shape, values.shape[1]), np.float32)
+    further[chosen >= 0] = values[(chosen - spans[:, :1] + own.offsets[:-1, None])[chosen >= 0]]
+    return np.concatenate([out, further], axis=2)
 
 
-@numba.njit(cache=True, nogil=True)
-def _published(
-    sensor: np.ndarray,
-    time: np.ndarray,
-    charge: np.ndarray,
-    auxiliary: np.ndarray,
-    xyz: np.ndarray,
-    chosen: np.ndarray,
-    out: np.ndarray,
-) -> None:
+@jit()
+def _published(pulses: tuple, xyz: np.ndarray, chosen: np.ndarray, out: np.ndarray) -> None:
+    sensor, time, charge, auxiliary = pulses
     for event in range(len(chosen)):
         for i, pulse in enumerate(chosen[event]):
             if pulse >= 0:
                 for axis in range(3):
                     out[event, i, axis] = xyz[sensor[pulse], axis] / 500
-                out[event, i, 3] = (time[pulse] - 10_000) / 30_000
-                out[event, i, 4] = np.log10(max(charge[pulse], SMALLEST_CHARGE)) / 3
-                out[event, i, 5] = auxiliary[pulse]
+                out[event, i, TIME] = (time[pulse] - 10_000) / 30_000
+                out[event, i, CHARGE] = np.log10(max(charge[pulse], SMALLEST_CHARGE)) / 3
+                out[event, i, AUXILIARY] = auxiliary[pulse]
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"arcp"}, error_model="numpy")
+@jit(fastmath={"arcp"}, error_model="numpy")
 def _squash(x: float) -> float:
     """Nearly x while it is small; never beyond 3."""
     return x / np.sqrt(1 + x * x / 9)
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"arcp"}, error_model="numpy")
+@jit(fastmath={"arcp"}, error_model="numpy")
 def _centred(
-    sensor: np.ndarray,
-    time: np.ndarray,
-    charge: np.ndarray,
-    auxiliary: np.ndarray,
-    xyz: np.ndarray,
-    deepcore: np.ndarray,
-    starts: np.ndarray,
-    ends: np.ndarray,
-    chosen: np.ndarray,
-    out: np.ndarray,
+    pulses: tuple, detector: tuple, spans: np.ndarray, chosen: np.ndarray, out: np.ndarray
 ) -> None:
+    (sensor, time, charge, auxiliary), (xyz, deepcore) = pulses, detector
     # Each sensor's first non-auxiliary time and its total charge, over the whole event. The first
     # light has scattered least, and a sample of a bright event would nearly always miss it.
     first, total = np.full(len(xyz) + 1, np.inf), np.zeros(len(xyz))
     for event in range(len(chosen)):
-        start, end = starts[event], ends[event]
+        start, end = spans[event, 0], spans[event, 1]
         if start == end:
             continue
         only_auxiliary = auxiliary[start:end].all()
@@ -98,19 +229,93 @@ def _centred(
             when = _squash((lit - t) / duration)
             for axis, centre in enumerate((x, y, z)):
                 row[axis] = xyz[here, axis] / 500
-                row[6 + axis] = _squash((xyz[here, axis] - centre) / size)
-                row[9 + axis] = 0 if auxiliary[pulse] else row[6 + axis] * when  # the line fit
-            row[3] = _squash((now - t) / 2000)
-            row[4] = np.log(np.float32(max(charge[pulse], SMALLEST_CHARGE))) / 2
-            row[5] = auxiliary[pulse]
-            row[12] = when
-            row[13] = _squash(np.sqrt(now - lit) / 15)
-            row[14] = np.log(np.float32(total[here] + SMALLEST_CHARGE)) / 2
-            for column, other in ((15, here - 1), (16, here + 1)):  # the sensors above and below
+                row[OFFSET + axis] = _squash((xyz[here, axis] - centre) / size)
+                row[SLOPE + axis] = 0 if auxiliary[pulse] else row[OFFSET + axis] * when
+            row[TIME] = _squash((now - t) / 2000)
+            row[CHARGE] = np.log(np.float32(max(charge[pulse], SMALLEST_CHARGE))) / 2
+            row[AUXILIARY] = auxiliary[pulse]
+            row[FIRST_TIME] = when
+            row[LATENESS] = _squash(np.sqrt(now - lit) / 15)
+            row[SENSOR_CHARGE] = np.log(np.float32(total[here] + SMALLEST_CHARGE)) / 2
+            for column, other in ((ABOVE, here - 1), (BELOW, here + 1)):
                 row[column] = _squash((first[other] - lit) / 60) if first[other] < np.inf else 0
             apart = (xyz[here, 0] - x) ** 2 + (xyz[here, 1] - y) ** 2 + (xyz[here, 2] - z) ** 2
-            row[17] = _squash((np.sqrt(apart) - 0.3 * abs(lit - t)) / 100)  # beyond light's reach?
-            row[18] = deepcore[here]
-            row[19], row[20], row[21] = whole
+            row[BEYOND_REACH] = _squash((np.sqrt(apart) - 0.3 * abs(lit - t)) / 100)
+            row[DEEPCORE] = deepcore[here]
+            row[EVENT_SIZE], row[EVENT_DURATION], row[EVENT_PULSES] = whole
         for pulse in range(start, end):
             first[sensor[pulse]], total[sensor[pulse]] = np.inf, 0
+
+
+def first_light(events: Events) -> Events:
+    """At most one pulse per sensor: the time of its first light, with its total charge.
+
+    A sensor's first photon has scattered least, so it says the most about direction. Most auxiliary
+    pulses are noise, and those that no light could explain go. That halves a typical event.
+    """
+    if events.one_per_sensor:
+        return events
+    counts = np.zeros(len(events), np.int64)
+    room = np.minimum(events.counts, len(events.geometry)).sum()
+    kept, charge = np.empty(room, np.int64), np.empty(room, np.float32)
+    _reduce(events.offsets, events.pulses, events.geometry.xyz, (counts, kept, charge))
+    kept = kept[: counts.sum()]
+    return replace(
+        events,
+        offsets=to_offsets(counts),
+        sensor=events.sensor[kept],
+        time=events.time[kept],
+        charge=charge[: len(kept)].copy(),
+        auxiliary=events.auxiliary[kept],
+        one_per_sensor=True,
+    )
+
+
+@jit()
+def _reduce(offsets: np.ndarray, pulses: tuple, xyz: np.ndarray, results: tuple) -> None:
+    (sensor, time, charge, auxiliary), (counts, kept, kept_charge) = pulses, results
+    total, so_far = np.zeros(len(xyz)), np.zeros(len(xyz))
+    has_signal, taken = np.zeros(len(xyz), np.bool_), np.zeros(len(xyz), np.bool_)
+    firsts, anchors, out = np.empty(len(xyz), np.int64), np.empty((4, ANCHORS), np.float32), 0
+    for event in range(len(counts)):
+        start, end, lit = offsets[event], offsets[event + 1], 0
+        for pulse in range(start, end):
+            here = sensor[pulse]
+            if not auxiliary[pulse]:
+                total[here] += charge[pulse]
+                if not has_signal[here]:
+                    has_signal[here], firsts[lit], lit = True, pulse, lit + 1
+        asked = min(lit, ANCHORS)
+        for anchor in range(asked):
+            pulse = firsts[anchor * lit // asked]
+            for axis in range(3):
+                anchors[axis, anchor] = xyz[sensor[pulse], axis]
+            anchors[3, anchor] = time[pulse] - time[start]
+
+        for pulse in range(start, end):
+            here = sensor[pulse]
+            if taken[here] or (auxiliary[pulse] and has_signal[here]):
+                continue
+            if auxiliary[pulse]:
+                now = np.float32(time[pulse] - time[start])
+                taken[here] = not asked or _is_near(anchors, asked, xyz, here, now)
+            else:
+                so_far[here] += charge[pulse]
+                taken[here] = so_far[here] >= EARLY_SHARE * total[here]
+            if taken[here]:
+                kept[out] = pulse
+                kept_charge[out] = charge[pulse] if auxiliary[pulse] else total[here]
+                out, counts[event] = out + 1, counts[event] + 1
+        for here in sensor[start:end]:
+            total[here], so_far[here], has_signal[here], taken[here] = 0, 0, False, False
+
+
+@jit(inline="always")
+def _is_near(anchors: np.ndarray, count: int, xyz: np.ndarray, here: int, now: np.float32) -> bool:
+    if not anchors[3, 0] - NEAR_NS < now < anchors[3, count - 1] + NEAR_NS:
+        return False
+    x, y, z, near = xyz[here, 0], xyz[here, 1], xyz[here, 2], 0
+    for i in range(count):
+        squared = (anchors[0, i] - x) ** 2 + (anchors[1, i] - y) ** 2 + (anchors[2, i] - z) ** 2
+        near += (squared < NEAR_METRES**2) & (abs(anchors[3, i] - now) < NEAR_NS)
+    return near > 0

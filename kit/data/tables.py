@@ -1,17 +1,27 @@
-"""Read columns of numbers from parquet files, or say what is wrong with the file."""
+"""Read columns from parquet and CSV files, or say what is wrong with the file."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+import io
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from kit.errors import KitError
 
-CHUNK_ROWS = 1 << 18
+CHUNK_ROWS, CHUNK_BYTES = 1 << 18, 1 << 22
+WHOLE = pa.decimal128(38, 10)  # keeps ids above 2^53 exact, and yet takes 7.0 for 7
+DAMAGE = (pa.ArrowException, OSError, EOFError, UnicodeError, csv.Error, zlib.error)
 
 Columns = dict[str, np.ndarray]
 Types = dict[str, type[np.generic]]
@@ -21,11 +31,19 @@ Types = dict[str, type[np.generic]]
 def reading(path: Path) -> Iterator[None]:
     """Turn a parser's complaint into a message that names the file."""
     if not path.is_file():
-        raise KitError(f"{path} is missing.")
+        if Path(f"{path}.zip").is_file():
+            raise KitError(f"{path} is missing, but {path.name}.zip is there; unzip it.")
+        raise KitError(f"{path} is not a file." if path.exists() else f"{path} is missing.")
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError, csv.Error) as error:
+    except (*DAMAGE, zipfile.BadZipFile) as error:
+        if is_parquet(path) and zipfile.is_zipfile(path):
+            raise KitError(f"{path} is a zip archive; unzip it.") from error
         raise KitError(f"{path} cannot be read; is it damaged or cut short? ({error})") from error
+
+
+def is_parquet(path: Path) -> bool:
+    return path.name.lower().removesuffix(".zip").endswith((".parquet", ".pq"))
 
 
 def parquet_rows(path: Path) -> int:
@@ -56,6 +74,115 @@ def read_parquet(path: Path, types: Types) -> Columns:
     return columns
 
 
+def open_bytes(path: Path) -> IO[bytes]:
+    """A file's contents, unpacked if its name ends in .gz, .bz2, .zst or .zip."""
+    if path.suffix.lower() != ".zip":
+        return pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else "detect")
+    with zipfile.ZipFile(path) as archive:
+        files = [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.[^./]", name)]
+        if len(files) != 1:
+            raise KitError(f"{path} holds {len(files)} files; unzip it, and name one.")
+        return archive.open(files[0])
+
+
+def open_text(path: Path) -> IO[str]:
+    return io.TextIOWrapper(open_bytes(path), "utf-8-sig", errors="replace")
+
+
+def find_header(path: Path, wanted: Collection[str]) -> tuple[list[str], str, int]:
+    """The columns' names in lower case, the delimiter, and the number of the header's line.
+
+    The header is the line that names the most `wanted` columns, so a title above it does no harm.
+    """
+    with reading(path):
+        if is_parquet(path):
+            return [_plain(name) for name in pq.read_schema(path).names], "", 0
+        with open_text(path) as file:
+            best: tuple[list[str], str, int] = ([], ",", 0)
+            for number, line in enumerate(islice(file, 1_000), start=1):
+                for delimiter in ",;\t|":
+                    names = [_plain(name) for name in next(csv.reader([line], delimiter=delimiter))]
+                    if len({*names} & {*wanted}) > len({*best[0]} & {*wanted}):
+                        best = names, delimiter, number
+                if {*wanted} <= {*best[0]}:
+                    break
+    if not best[0]:
+        raise KitError(f"{path} must be a UTF-8 table with the columns {', '.join(wanted)}.")
+    return best
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.lower().strip('#" ').split())
+
+
+def table_chunks(
+    path: Path, types: dict[str, pa.DataType], skip_empty_rows: bool = True
+) -> Iterator[tuple[np.ndarray, pa.Table]]:
+    """Stream columns of a CSV or parquet file, with their rows' numbers, which count from 1."""
+    names, delimiter, line = find_header(path, types)
+    require_among(path, names, types)
+    done = 0
+    with reading(path):
+        for batch in _batches(path, names, delimiter, line, types):
+            columns = zip(types.items(), batch.columns, strict=True)
+            chunk = pa.table({name: _cast(path, name, own, kind) for (name, kind), own in columns})
+            keep = np.full(len(chunk), not skip_empty_rows)
+            for column in chunk.columns:
+                if not keep.all():
+                    keep |= column.is_valid().to_numpy(zero_copy_only=False)
+            if keep.any():
+                yield done + 1 + np.flatnonzero(keep), chunk if keep.all() else chunk.filter(keep)
+            done += len(chunk)
+
+
+def _batches(
+    path: Path, names: list[str], delimiter: str, line: int, types: dict[str, pa.DataType]
+) -> Iterator[pa.RecordBatch]:
+    if is_parquet(path):
+        with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+            stored = [file.schema_arrow.names[names.index(name)] for name in types]
+            yield from file.iter_batches(CHUNK_ROWS // 32, columns=stored, use_threads=False)
+        return
+    reads = pa.csv.ReadOptions(column_names=names, skip_rows=line, block_size=CHUNK_BYTES)
+    parses = pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True)
+    parses.invalid_row_handler = lambda row: "error" if row.text.strip(",; \t") else "skip"
+    converts = pa.csv.ConvertOptions(include_columns=list(types), strings_can_be_null=True)
+    converts.null_values = [" ", *converts.null_values]
+    # Spreadsheets choose semicolons where the decimal mark is a comma, so numbers come as text.
+    converts.column_types = dict.fromkeys(types, pa.string()) if delimiter == ";" else types
+    try:
+        yield from pa.csv.open_csv(open_bytes(path), reads, parses, converts)
+    except pa.ArrowInvalid as error:
+        if found := re.search(r"column #(\d+): (.*)", str(error)):
+            raise _unusable(path, names[int(found[1])], found[2]) from error
+        raise
+
+
+def _cast(path: Path, name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
+    if column.type == pa.string() and kind != pa.string():
+        column = pc.replace_substring(pc.utf8_trim_whitespace(column), ",", ".")
+    try:
+        # pyarrow refuses a cast that would change a whole number; rounding a float is fine.
+        return column.cast(kind, safe=not pa.types.is_floating(kind))
+    except pa.ArrowException as error:
+        raise _unusable(path, name, error) from error
+
+
+def _unusable(path: Path, name: str, cause: object) -> KitError:
+    return KitError(f"{path}: the column {name} has an unusable value ({cause}).")
+
+
+def read_csv(path: Path, types: Types, skip_empty_rows: bool = True) -> Columns:
+    """Columns of numbers. Others are ignored."""
+    parts: dict[str, list[np.ndarray]] = {name: [np.empty(0, t)] for name, t in types.items()}
+    by_kind = {"i": WHOLE, "u": WHOLE, "f": pa.float64(), "b": pa.bool_()}
+    parsed = {name: by_kind[np.dtype(dtype).kind] for name, dtype in types.items()}
+    for _, chunk in table_chunks(path, parsed, skip_empty_rows):
+        for name, dtype in types.items():
+            parts[name].append(numbers(path, name, chunk[name], dtype))
+    return {name: np.concatenate(columns) for name, columns in parts.items()}
+
+
 def require_among(path: Path, present: Sequence[str], names: Iterable[str]) -> None:
     for name in names:
         if present.count(name) != 1:
@@ -66,12 +193,11 @@ def require_among(path: Path, present: Sequence[str], names: Iterable[str]) -> N
 def numbers(path: Path, name: str, column: pa.Array, dtype: type[np.generic]) -> np.ndarray:
     if column.null_count:
         raise KitError(f"{path}: the column {name} has empty or NaN values.")
-    try:
-        # pyarrow refuses a cast that would change a whole number; rounding a float is fine.
-        column = column.cast(pa.from_numpy_dtype(dtype), safe=not issubclass(dtype, np.floating))
-    except pa.ArrowException as error:
-        raise KitError(f"{path}: the column {name} has an unusable value ({error}).") from error
-    values: np.ndarray = column.to_numpy(zero_copy_only=False)
+    if dtype is np.bool_ and column.type != pa.bool_():
+        for flag in column.unique().to_pylist():  # a cast would take -0.5 and 0.5 alike for true
+            if flag not in (0, 1) and str(flag).strip().lower() not in ("0", "1", "true", "false"):
+                raise _unusable(path, name, f"{flag!r} is not 0, 1, true or false")
+    values = _cast(path, name, column, pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise KitError(f"{path}: the column {name} has NaN or infinite values.")
     return values

@@ -1,27 +1,24 @@
-"""Score an ensemble, its members and the line fit on labelled events."""
+"""Score an ensemble, its members and the line fit on labelled events, and look past the mean."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kit.data.folder import DataFolder
-from kit.data.splits import Selection, Split, select, split
+from kit.data.events import Events
+from kit.data.fits import line_fit
+from kit.data.folder import QUICK_EVENTS, Data, DataFolder, open_data
+from kit.data.splits import BatchIds, Selection, leaks, select, split
 from kit.directions import angular_error, length, to_angles
-from kit.ensemble.calibration import Curve, fit_radius
-from kit.ensemble.file import Weights, load_ensemble
-from kit.ensemble.mix import Ensemble
+from kit.ensemble.ensemble import Curve, Weights, load_ensemble
 from kit.errors import require_one_of, require_positive
 from kit.files import PathLike, output_file, writing
-from kit.inference.budget import Team
-from kit.inference.diagnostics import ANGLE_RANGES, interval, overlap_ratio, with_time_noise
-from kit.models.linefit import line_fit
-from kit.sources import QUICK_EVENTS, Data, open_data
+from kit.inference.predict import Predictor
 
 GROUPINGS = {"zenith": "true_zenith", "pulses": "pulses", "confidence": "confidence"}
+ANGLE_RANGES = {"azimuth": (0, 2 * np.pi), "zenith": (0, np.pi)}
+OVERLAP_BINS = 50
 
 
 @dataclass
@@ -36,9 +33,11 @@ class Evaluation:
 
     @property
     def score(self) -> float:
+        """The ensemble's mean angular error, in radians."""
         return float(self.events.error.mean())
 
     def overlap(self) -> dict[str, float]:
+        """For each angle, how much of the true histogram the predicted one covers."""
         return {a: overlap_ratio(self.events[a], self.events[f"true_{a}"], a) for a in ANGLE_RANGES}
 
     def by(self, what: str, groups: int = 10) -> pd.DataFrame:
@@ -71,7 +70,7 @@ class Evaluation:
 def evaluate(
     data: Data = None,
     weights: Weights = None,
-    batches: str | Iterable[int] | None = None,
+    batches: BatchIds | None = None,
     *,
     events: int | None = None,
     time_noise: float | None = None,
@@ -87,82 +86,85 @@ def evaluate(
     event's 68% error radius; so does `per_event`, which also writes the events' table as CSV.
     """
     require_positive(events=events, time_noise=time_noise)
-    ensemble, data = load_ensemble(weights), open_data(data, QUICK_EVENTS)
-    target = output_file(per_event, data.path) if per_event else None
+    data, ensemble = open_data(data, QUICK_EVENTS), load_ensemble(weights)
+    target = output_file(per_event, data.path, *ensemble.files) if per_event else None
     held = split(data, [seen for member in ensemble.members for seen in member.model.trained_on])
-    selection = select(data, batches) if batches is not None else _default(data, ensemble, held)
-    options = {"precision": precision, "device": device, "seed": seed}
-    team, notes = Team(ensemble, **options), ensemble.has_seen(selection)
-    name = "ensemble" if ensemble.members else "line fit"
-    errors, columns = defaultdict(list), defaultdict(list)
+    selection = select(data, data.batch_ids("train") if batches is None else batches)
+    # Of only one or two files, all events are scored, unless any were learnt from.
+    learnt: Any = {name: [*filter(None, seen)] for name, seen in ensemble.learners.items()}
+    if batches is None and (len(selection.batches) > 2 or leaks(data, selection, learnt)):
+        selection = held.report
+    options: dict[str, Any] = {"precision": precision, "device": device, "seed": seed}
+    predictor, spare = Predictor(ensemble, **options), Predictor(ensemble, **options)
+    names = [member.name for member in ensemble.members]
+    names = [n if names.count(n) == 1 else f"{n} ({i})" for i, n in enumerate(names, 1)]
+    name, errors, frames = "ensemble" if names else "line fit", [], []
     for part in selection.read_each(data, events):
-        answer = team.answer(part)
-        names = _distinct([member.name for member in ensemble.members])
+        answer = predictor.answer(part)
         found = dict(zip(names, answer.members, strict=True)) | {name: answer.vectors}
         if time_noise:
-            noisy = Team(ensemble, **options).answer(with_time_noise(part, time_noise, seed))
+            noisy = spare.answer(with_time_noise(part, time_noise, seed))
             found[f"{name}, {time_noise:g} ns of noise"] = noisy.vectors
-        if ensemble.members:
+        if names:
             found["line fit"] = line_fit(part)
-        for method, vectors in (
-            found | {"plain line fit": line_fit(part, neighbours=False)}
-        ).items():
-            errors[method].append(angular_error(vectors, part.truth))
-        values = {
-            "id": part.event_id,
-            "vector": answer.vectors,
-            "truth": part.truth,
-            "pulses": part.counts,
-        }
-        for column, value in values.items():
-            columns[column].append(value)
+        found["plain line fit"] = line_fit(part, neighbours=False)
+        errors.append(pd.DataFrame({m: angular_error(v, part.truth) for m, v in found.items()}))
+        frame = pd.DataFrame(index=pd.Index(part.event_id, name="event_id"))
+        frame["azimuth"], frame["zenith"] = to_angles(answer.vectors)
+        frame["true_azimuth"], frame["true_zenith"] = to_angles(part.truth)
+        frame["error"], frame["confidence"] = errors[-1][name].to_numpy(), length(answer.vectors)
+        frames.append(frame.assign(pulses=part.counts))
 
-    scored = {method: np.concatenate(parts) for method, parts in errors.items()}
-    rows = [(*interval(error), np.median(error)) for error in scored.values()]
+    scored, frame = pd.concat(errors), pd.concat(frames)
+    rows = [(*interval(scored[method].to_numpy()), scored[method].median()) for method in scored]
     table = pd.DataFrame(rows, list(scored), ["mean", "95% within", "median"])
-    ids, vectors, truth, pulses = (np.concatenate(parts) for parts in columns.values())
-    names = ["azimuth", "zenith", "true_azimuth", "true_zenith"]
-    frame = pd.DataFrame(
-        dict(zip(names, [*to_angles(vectors), *to_angles(truth)], strict=True)), ids
-    )
-    frame = frame.assign(error=scored[name], confidence=length(vectors), pulses=pulses)
-    if ensemble.members and (fallbacks := team.line_fit_rows + team.guessed_rows):
+    notes = [*leaks(data, selection, ensemble.learners), *data.notes, *predictor.problems]
+    if names and (fallbacks := predictor.line_fit_rows + predictor.guessed_rows):
         notes.append(f"No member answered {fallbacks:,} events; the line fit or a guess stood in.")
     if radius or target:
-        curve, source = _radius(Team(ensemble, **options), data, held.fit, selection, events)
+        curve, source = _radius(spare, data, held.fit, selection, events)
         if curve:
-            frame["radius"] = curve.at(vectors)
+            frame["radius"] = np.interp(frame.confidence, *curve)
             source += f", and holds {(frame.error <= frame.radius).mean():.1%} of these events"
         notes.append(f"The 68% error radius {source}.")
-    frame.index.name = "event_id"
     if target:
-        with writing(target) as temporary:
+        with writing(target, keep_old=True) as temporary:
             frame.to_csv(temporary, float_format="%.6g")
     return Evaluation(data, selection, table, frame, notes)
 
 
-def _default(data: DataFolder, ensemble: Ensemble, held: Split) -> Selection:
-    """The report batch. Of only one or two files, all events, unless any were learnt from."""
-    everything = select(data, data.batch_ids("train"))
-    return (
-        everything
-        if len(everything.batches) < 3 and not ensemble.has_seen(everything)
-        else held.report
-    )
-
-
-def _distinct(names: list[str]) -> list[str]:
-    return [name if names.count(name) == 1 else f"{name} ({i + 1})" for i, name in enumerate(names)]
-
-
 def _radius(
-    team: Team, data: DataFolder, fit: Selection, scored: Selection, limit: int | None
+    predictor: Predictor, data: DataFolder, fit: Selection, scored: Selection, limit: int | None
 ) -> tuple[Curve | None, str]:
     """The calibration that suits this data best, and where it comes from."""
-    stored, origin = team.ensemble.radius, team.ensemble.fitted_on
-    if stored and origin and (origin.data == data.name or fit.overlaps(scored)):
-        return stored, f"was calibrated on {origin} of {origin.data}"
-    if fit.overlaps(scored):
-        return None, "is left out: no other labelled events are here to calibrate it on"
-    events = fit.read(data, limit)
-    return fit_radius(team.answer(events).vectors, events.truth), f"was calibrated on {fit}"
+    from kit.ensemble.stacker import fit_radius
+
+    stored, origin = predictor.ensemble.radius, predictor.ensemble.fitted_on
+    if stored and origin and fit.shares_events(data, origin):
+        return stored, f"was calibrated on {fit}"
+    if not fit.overlaps(scored):
+        events = fit.read(data, limit)
+        return fit_radius(
+            predictor.answer(events).vectors, events.truth
+        ), f"was calibrated on {fit}"
+    if stored:
+        return stored, "was calibrated on OTHER DATA, as no further labelled events are here"
+    return None, "is left out: no other labelled events are here to calibrate it on"
+
+
+def interval(values: np.ndarray) -> tuple[float, float]:
+    """The mean, and the half-width of its 95% confidence interval."""
+    return float(values.mean()), float(1.96 * values.std() / np.sqrt(max(len(values) - 1, 1)))
+
+
+def overlap_ratio(predicted: np.ndarray, true: np.ndarray, angle: str) -> float:
+    """The share of the true angles' histogram that the predicted angles' histogram covers."""
+    ours, _ = np.histogram(predicted, OVERLAP_BINS, ANGLE_RANGES[angle])
+    theirs, _ = np.histogram(true, OVERLAP_BINS, ANGLE_RANGES[angle])
+    return float(np.minimum(ours, theirs).sum() / theirs.sum())
+
+
+def with_time_noise(events: Events, nanoseconds: float, seed: int = 0) -> Events:
+    """Every pulse's time moved at random, as the hosts did to test the winners' robustness."""
+    noise = np.random.default_rng(abs(seed)).standard_normal(len(events.time), np.float32)
+    return replace(events, time=events.time + np.float32(nanoseconds) * noise)

@@ -1,104 +1,372 @@
-"""The one path from `Events` to vectors, for every model."""
+"""The one loop from `Events` to vectors, for a model or an ensemble, with or without a deadline.
 
+Events go through in chunks. Threads build a chunk's batches, once for all members that share their
+inputs, while the devices work. The members take their turns in order of worth: one draw of the most
+valuable, of the next, and so on, then further draws and rotations. Wherever a deadline falls, what
+is cut is what mattered least. The line fit answers the events that no member reached.
+
+torch is imported where it is used, since the line fit alone needs none.
+"""
+
+import copy
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
-from kit.data.events import Events
-from kit.data.geometry import Geometry
-from kit.data.pulses import make_batch
-from kit.directions import turn
-from kit.errors import KitError, require_positive
-from kit.hardware import Device
-from kit.models.base import Model
-from kit.workers import Crew
+from kit import environment
+from kit.data.events import Events, checked
+from kit.data.fits import line_fit_or_zero
+from kit.directions import GUESS, has_direction, turn
+from kit.ensemble.ensemble import Ensemble, Weights, load_ensemble
+from kit.environment import Device, ahead, autocast, choose_devices, choose_precision
+from kit.errors import KitError, announce, require_positive
 
+if TYPE_CHECKING:
+    import torch
 
-@dataclass(frozen=True, order=True)
-class View:
-    """One look at the events: a draw of pulses, with the detector turned by some sixths."""
+    from kit.data.batches import Batch
+    from kit.models.base import Model
 
-    sixths: int = 0
-    draw: int = 0
+STALL_SECONDS = 300  # under a deadline, no batch is waited for longer than this
+TRIAL_SHARE = 0.04  # of a chunk's time, to measure one member's pace; its answers are kept
 
-
-def views(draws: int, rotations: bool) -> list[View]:
-    require_positive(draws=draws)
-    return [View(sixths, draw) for sixths in range(6 if rotations else 1) for draw in range(draws)]
+Queue = deque[tuple[np.ndarray, Future]]  # the rows of each batch, and the batch to be
 
 
-class Runner(Crew):
-    """A model on the devices, with its pulse cap."""
+class Stall(Exception):
+    """A batch was given up on, after this many seconds."""
+
+
+class Replicas:
+    """A model with a copy on each device, to answer batches of any kind."""
 
     def __init__(
         self,
-        model: Model,
-        pulses: int | None = None,
+        model: "Model",
         precision: str = "auto",
         device: Device = "auto",
-        seed: int = 0,
         tokens: int | None = None,
     ) -> None:
-        require_positive(pulses=pulses)
-        self.inputs, self.seed = model.inputs, seed
-        self.pulses = pulses or model.inputs.max_pulses
-        if self.pulses > model.inputs.max_pulses:
-            raise KitError(
-                f"This model takes at most {model.inputs.max_pulses} pulses, not {pulses}."
-            )
-        super().__init__(model, precision, device, tokens)
+        require_positive(tokens=tokens)
+        self.model, self.precision, self.devices = model, precision, choose_devices(device)
+        choose_precision(precision, self.devices[0])
+        self.tokens = tokens or environment.token_budget(self.devices[0], model)
+        self.paces: deque[float] = deque(maxlen=25)  # recent batches' seconds per token
+        self._copies: dict[torch.device, Model] = {}
+        self._threads: list[threading.Thread] = []
 
-    def rows(self, events: Events, view: View) -> np.ndarray:
-        """The events that a view adds to: a further draw is news only for those over the cap."""
-        return np.flatnonzero(events.counts > (self.pulses if view.draw else 0))
+    @property
+    def busy(self) -> bool:
+        """Is a batch that was given up on still running?"""
+        return any(thread.is_alive() for thread in self._threads)
 
     def run(
         self,
-        events: Events,
-        view: View,
-        rows: np.ndarray,
+        queue: Queue,
         until: float = np.inf,
         deadline: float = np.inf,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the rows that were reached in time, and their vectors."""
-        if view.sixths:
-            centre = events.geometry.xyz.mean(axis=0)
-            turned = turn(events.geometry.xyz - centre, 60 * view.sixths) + centre
-            events = replace(events, geometry=Geometry(turned))
-        vectors, draw = np.zeros((len(rows), 3), np.float32), (self.pulses, self.seed, view.draw)
+        patience: float = np.inf,
+    ) -> list[tuple[np.ndarray, np.ndarray | BaseException]]:
+        """Take batches from the queue; return each one's rows, with its output or its error.
 
-        def forward(model: torch.nn.Module, device: torch.device, places: np.ndarray) -> None:
-            output = model(make_batch(events, self.inputs, rows[places], *draw, device))
-            if output.shape != (len(places), 3):
-                raise KitError(f"A model must return (events, 3), not {tuple(output.shape)}.")
-            vectors[places] = output.float().cpu().numpy()
+        None starts after `until`, and none is waited for after `deadline`, both `time.monotonic()`
+        times, or for more than `patience` seconds. A thread cannot be killed, only left behind.
+        """
+        results: list[tuple[np.ndarray, np.ndarray | BaseException]] = []
+        running: dict[int, tuple[np.ndarray, float]] = {}  # by device: the rows, and since when
+        stop = threading.Event()
 
-        done = self.work(np.minimum(events.counts[rows], self.pulses), forward, until, deadline)
-        return rows[done], turn(vectors[done], -60 * view.sixths)
+        def serve(number: int, device: "torch.device") -> None:
+            while not stop.is_set() and (start := time.monotonic()) < until:
+                try:
+                    rows, batch = queue.popleft()
+                except IndexError:
+                    return
+                running[number] = rows, start
+                try:
+                    built, start = batch.result(), time.monotonic()
+                    results.append((rows, self._forward(built, device)))
+                    self.paces.append((time.monotonic() - start) / int(built.lengths.sum()))
+                except BaseException as error:  # even SystemExit, from a user's model
+                    results.append((rows, error))
+                del running[number]
+
+        # A CUDA error spoils its device for every later member, which then has to use another.
+        self.devices = [d for d in self.devices if not environment.device_fault(d)]
+        self.devices = self.devices or choose_devices("cpu")
+        self._threads = [
+            threading.Thread(target=serve, args=pair, daemon=True)
+            for pair in enumerate(self.devices)
+        ]
+        try:
+            with environment.true_float32(self.devices[0]):
+                for thread in self._threads:
+                    thread.start()
+                while alive := [thread for thread in self._threads if thread.is_alive()]:
+                    now, current = time.monotonic(), list(running.values())
+                    waited = max((now - since for _, since in current), default=0)
+                    if now >= deadline or waited > patience:
+                        error = Stall(waited)
+                        return [*results, *((rows, error) for rows, _ in current)]
+                    alive[0].join(0.05)
+        finally:
+            stop.set()
+        return results
+
+    def _forward(self, batch: "Batch", device: "torch.device", exact: bool = False) -> np.ndarray:
+        """Too large a batch is halved, and an item that overflows is tried again in float32."""
+        import torch
+
+        if device not in self._copies:  # the caller's model stays as it was
+            here = all(parameter.device == device for parameter in self.model.parameters())
+            usable = here and not any(module.training for module in self.model.modules())
+            self._copies[device] = (
+                self.model if usable else copy.deepcopy(self.model).to(device).eval()
+            )
+        dtype = torch.float32 if exact else choose_precision(self.precision, device)
+        size, output = len(batch) * batch.features.shape[1], None
+        if size <= self.tokens or len(batch) == 1:
+            try:
+                with torch.no_grad(), autocast(device, dtype):
+                    output = self._copies[device](batch.to(device)).float().cpu().numpy()
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                self.tokens = size * 2 // 3  # so that later batches need not fail first
+        if output is None:
+            torch.cuda.empty_cache()  # out here, the failed try's tensors are free
+            halves = np.array_split(np.arange(len(batch)), 2)
+            return np.concatenate([self._forward(batch[half], device, exact) for half in halves])
+        overflowed = np.flatnonzero(~np.isfinite(output.reshape(len(output), -1)).all(axis=1))
+        if len(overflowed) and dtype != torch.float32 and len(output) == len(batch):
+            output = output.copy()
+            output[overflowed] = self._forward(batch[overflowed], device, exact=True)
+        return output
 
 
-class Average:
-    """The mean of each event's views so far. A view that is not finite does not count."""
+@dataclass
+class Tally:
+    """What one member did, counted in events."""
 
-    def __init__(self, events: int) -> None:
-        self._sums, self._counts = np.zeros((events, 3), np.float32), np.zeros(events, np.int32)
+    member: str
+    answered: int = 0
+    dropped: int = 0  # for want of time, or because it stalled
+    not_finite: int = 0
+    failed: int = 0  # in batches that raised an error
+    extra_views: int = 0
+    extra_views_dropped: int = 0
+    seconds: float = 0.0
+    error: str | None = None  # the first
+    stalled: float = 0.0  # the most seconds for which one of its batches was awaited in vain
 
-    def add(self, rows: np.ndarray, vectors: np.ndarray) -> None:
-        finite = np.isfinite(vectors).all(axis=1)
-        self._sums[rows[finite]] += vectors[finite]
-        self._counts[rows[finite]] += 1
+
+class Answer(NamedTuple):
+    vectors: np.ndarray  # (events, 3); a fallback row has next to no length
+    members: np.ndarray  # (members, events, 3); NaN where one gave no answer
+    draws: np.ndarray  # (draws, members, events, 3), unturned and as the models gave them
+
+
+class Predictor:
+    """An ensemble that is ready to run, with its counts so far. `strict` raises members' errors."""
+
+    def __init__(
+        self, ensemble: Ensemble, seed: int = 0, strict: bool = False, **options: Any
+    ) -> None:
+        self.ensemble, self.seed, self.strict = ensemble, seed, strict
+        self.replicas = [Replicas(member.model, **options) for member in ensemble.members]
+        self.tallies = [Tally(member.name) for member in ensemble.members]
+        self.line_fit_rows = self.guessed_rows = 0
+        self.turns = 6 if ensemble.rotations else 1
+        self.draws = max((member.draws for member in ensemble.members), default=1)
+        self.tokens = max((replicas.tokens for replicas in self.replicas), default=1)
+
+    def answer(self, events: Events, deadline: float = np.inf, later: int = 0) -> Answer:
+        """A direction for every event, leaving `later` events their share of the time that there
+        is until the `time.monotonic()` deadline."""
+        shape = (len(self.replicas), len(events), 3)
+        members = np.full(shape, np.nan, np.float32)
+        draws = np.full((self.draws, *shape), np.nan, np.float32)
+        if self.replicas:
+            self._fill(members, draws, events, deadline, later)
+        vectors = self.ensemble.mix(members)
+        if len(unanswered := np.flatnonzero(~has_direction(vectors))):
+            lines = line_fit_or_zero(events[unanswered])
+            has_line = has_direction(lines)
+            vectors[unanswered] = 1e-6 * np.where(has_line[:, None], lines, GUESS)
+            self.line_fit_rows += int(has_line.sum())
+            self.guessed_rows += int((~has_line).sum())
+        return Answer(vectors, members, draws)
+
+    def _fill(
+        self, members: np.ndarray, draws: np.ndarray, events: Events, deadline: float, later: int
+    ) -> None:
+        aligned = {}
+        for model in (member.model for member in self.ensemble.members):
+            if _reading(model) not in aligned:
+                aligned[_reading(model)] = model.inputs.aligned(events, model.detector)
+        # Enough events for some dozens of batches, and so a bounded amount of memory.
+        size = max(self.tokens * len(self.replicas[0].devices) // self.turns, 500)
+        chunks = [slice(start, start + size) for start in range(0, len(events), size)]
+        pool = ThreadPoolExecutor(environment.builders())
+        try:
+            with closing(ahead(partial(self._plan, aligned, pool, deadline), chunks)) as plans:
+                bar = environment.progress_bar(chunks, unit_scale=size, unit="event", delay=2)
+                for chunk, plan in zip(bar, plans, strict=True):
+                    count = len(events.event_id[chunk])
+                    share = count / (len(events) - chunk.start + later)
+                    views = self._run(plan, count, share, deadline)
+                    draws[:, :, chunk], seen = views[0], np.isfinite(views[..., :1]).sum((0, 1))
+                    means = np.nansum(views, axis=(0, 1)) / np.where(seen, seen, np.nan)
+                    for index, member in enumerate(self.ensemble.members):
+                        members[index, chunk] = member.scaled(means[index])
+        finally:
+            pool.shutdown(wait=not any(r.busy for r in self.replicas), cancel_futures=True)
+
+    def _plan(
+        self, aligned: dict[Any, Events], pool: ThreadPoolExecutor, deadline: float, chunk: slice
+    ) -> dict[tuple[int, int, int], tuple[Queue, np.ndarray]]:
+        """Start building a chunk's batches: for each turn, draw and member, a queue and lengths."""
+        from kit.data.batches import length_sorted_batches, make_batch
+
+        shown, queues, plan = {}, {}, {}
+        late = time.monotonic() >= deadline  # then nothing will run, and nothing need be built
+        for sixths, draw, index in np.ndindex(self.turns, self.draws, len(self.replicas)):
+            member = self.ensemble.members[index]
+            inputs, cap = member.model.inputs, member.pulses
+            if draw >= member.draws:
+                continue
+            reading = _reading(member.model), inputs.selection
+            if (reading, 0) not in shown:
+                events = aligned[reading[0]][chunk]
+                shown[reading, 0] = events if late else inputs.candidates(events)
+            if (reading, sixths) not in shown:
+                shown[reading, sixths] = shown[reading, 0].turned(sixths)
+            events, key = shown[reading, sixths], (reading, sixths, draw, inputs.features, cap)
+            lengths = np.minimum(events.counts, cap)
+            if key not in queues:
+                # A further draw is news only for the events over the cap.
+                rows = np.flatnonzero(events.counts > (cap if draw else 0))
+                build = partial(make_batch, events, inputs, cap=cap, seed=self.seed, draw=draw)
+                cut = [rows[batch] for batch in length_sorted_batches(lengths[rows], self.tokens)]
+                queues[key] = [
+                    (r, Future() if late else pool.submit(build, r, labels=False)) for r in cut
+                ]
+            plan[sixths, draw, index] = deque(queues[key]), lengths
+        return plan
+
+    def _run(
+        self,
+        plan: dict[tuple[int, int, int], tuple[Queue, np.ndarray]],
+        count: int,
+        share: float,
+        deadline: float,
+    ) -> np.ndarray:
+        """(turns, draws, members, events, 3) for one chunk, in its share of the time left."""
+        views = np.full((self.turns, self.draws, len(self.replicas), count, 3), np.nan, np.float32)
+        until = time.monotonic() + share * (deadline - time.monotonic())
+
+        def take_turn(sixths: int, draw: int, index: int, time_share: float = 1) -> None:
+            nonlocal until
+            replicas, tally, began = self.replicas[index], self.tallies[index], time.monotonic()
+            queue = plan[sixths, draw, index][0]
+            if replicas.busy or began >= until or not queue:
+                return
+            patience = (deadline - began) / sum(not other.busy for other in self.replicas)
+            patience = min(patience, STALL_SECONDS) if deadline < np.inf else np.inf
+            for rows, output in replicas.run(
+                queue, began + time_share * (until - began), deadline, patience
+            ):
+                vectors = self._count(tally, len(rows), output, extra=sixths + draw > 0)
+                views[sixths, draw, index, rows] = turn(vectors, -60 * sixths)
+            tally.seconds += time.monotonic() - began
+            if replicas.busy:  # the time that it wasted is taken from all chunks, not from this one
+                until = time.monotonic() + share * (deadline - time.monotonic())
+
+        # Any network on every event beats a better one on a few, and the line fit on the rest. So
+        # the first is the most valuable member whose pace can cover the chunk, or else the fastest.
+        needs = {}
+        for index, replicas in enumerate(self.replicas if deadline < np.inf else []):
+            if len(replicas.paces) < 3:
+                take_turn(0, 0, index, TRIAL_SHARE)
+            queue, lengths = plan[0, 0, index]
+            if replicas.paces and not replicas.busy:
+                tokens = sum(lengths[rows].sum() for rows, _ in queue)
+                needs[index] = tokens * np.median(replicas.paces) / len(replicas.devices)
+                if needs[index] < until - time.monotonic():
+                    needs[index] = 0
+                    break
+        first = min(needs, key=needs.__getitem__, default=0)
+        for sixths, draw, index in sorted(plan, key=lambda key: (key[:2], key[2] != first)):
+            take_turn(sixths, draw, index)
+
+        for (sixths, draw, index), (queue, _) in plan.items():
+            for rows, batch in queue:
+                batch.cancel()
+                if sixths + draw:
+                    self.tallies[index].extra_views_dropped += len(rows)
+                else:
+                    self.tallies[index].dropped += len(rows)
+        return views
+
+    def _count(
+        self, tally: Tally, events: int, output: np.ndarray | BaseException, extra: bool
+    ) -> np.ndarray:
+        """Enter one batch in a member's tally. Returns its vectors, NaN where they are no use."""
+        if isinstance(output, np.ndarray) and output.shape != (events, 3):
+            output = KitError(f"A model must return (events, 3), not {output.shape}.")
+        if isinstance(output, np.ndarray):
+            finite = np.isfinite(output).all(axis=1)
+            if extra:
+                tally.extra_views += events
+            else:
+                tally.answered += int(finite.sum())
+                tally.not_finite += int((~finite).sum())
+            return np.where(finite[:, None], output, np.nan)
+        if self.strict:
+            raise output
+        if isinstance(output, Stall):
+            tally.stalled = max(tally.stalled, *output.args)
+            tally.extra_views_dropped += events if extra else 0
+            tally.dropped += 0 if extra else events
+        else:
+            tally.error = tally.error or f"{type(output).__name__}: {output}".splitlines()[0]
+            tally.failed += 0 if extra else events
+        return np.full((events, 3), np.nan)
 
     @property
-    def vectors(self) -> np.ndarray:
-        """NaN for an event without a view."""
-        return self._sums / np.where(self._counts, self._counts, np.nan).astype(np.float32)[:, None]
+    def problems(self) -> list[str]:
+        """A sentence for each way in which a member has let events down."""
+        found = []
+        for tally, replicas in zip(self.tallies, self.replicas, strict=True):
+            if tally.error:
+                found.append(f"{tally.member} failed on {tally.failed:,} events: {tally.error}")
+            if tally.not_finite:
+                found.append(
+                    f"{tally.member} gave no finite answer to {tally.not_finite:,} events."
+                )
+            if tally.stalled > 1 or (tally.stalled and replicas.busy and not replicas.paces):
+                found.append(
+                    f"{tally.member} stalled: a batch was given up after {tally.stalled:.1f} s."
+                )
+        return found
+
+
+def _reading(model: "Model") -> tuple[str | None, bool]:
+    """Models that agree in this are given the same aligned events."""
+    return model.detector, model.inputs.base == "published"
 
 
 def predict(
-    model: Model,
+    model: Weights,
     events: Events,
-    draws: int = 1,
+    draws: int | None = None,
     precision: str = "auto",
     *,
     pulses: int | None = None,
@@ -109,11 +377,29 @@ def predict(
 ) -> np.ndarray:
     """(events, 3) in the events' order, not normalised; zero for an event without pulses.
 
-    An event over the cap `pulses` (default: the model's largest) is averaged over `draws` random
-    samples. With `rotations`, all are averaged over six turns of the hexagonal detector.
+    `model` is a model, an ensemble, or the path of either. An event over the cap `pulses` (default:
+    the model's largest) is averaged over `draws` random samples (default: one, or as an ensemble
+    says). With `rotations`, all are averaged over six turns of the hexagonal detector.
     """
-    runner, average = Runner(model, pulses, precision, device, seed, tokens), Average(len(events))
-    events = model.inputs.candidates(events)
-    for view in views(draws, rotations):
-        average.add(*runner.run(events, view, runner.rows(events, view)))
-    return np.where(events.counts[:, None] > 0, average.vectors, np.float32(0))
+    require_positive(draws=draws, pulses=pulses)
+    if not isinstance(events, Events):
+        raise KitError(
+            f"kit.predict takes a model and then Events, not {type(events).__name__}. "
+            'Read some with kit.open_data(folder).batch("test", 661).'
+        )
+    ensemble = load_ensemble(model)
+    alone = ensemble.alone and ensemble is not model
+    members = [
+        replace(m, pulses=pulses or m.pulses, draws=draws or (1 if alone else m.draws))
+        for m in ensemble.members
+    ]
+    for member in members:
+        if member.pulses > (most := member.model.inputs.max_pulses):
+            raise KitError(f"{member.path.stem} takes at most {most} pulses, not {pulses}.")
+    events, note = checked(events)
+    ensemble = replace(ensemble, members=members, rotations=rotations or ensemble.rotations)
+    predictor = Predictor(ensemble, seed, alone, precision=precision, device=device, tokens=tokens)
+    answer = predictor.answer(events)
+    for text in filter(None, [note, *predictor.problems]):
+        announce(text)
+    return np.where(events.counts[:, None] > 0, answer.members[0] if alone else answer.vectors, 0)

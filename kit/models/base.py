@@ -1,8 +1,11 @@
-"""What every model has in common, and the register of architectures."""
+"""What every model has in common, and the register of architectures, the user's own included."""
 
 import importlib
+import importlib.util
 import inspect
 import math
+import sys
+import zlib
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ClassVar, TypeVar
@@ -11,12 +14,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from kit.data.inputs import Inputs
+from kit.data.features import FEATURES, Inputs
 from kit.data.splits import Selection
 from kit.errors import KitError
+from kit.files import PathLike, as_path
 
-BUILT_IN = ("dynedge", "graph", "lstm", "iseecube", "icemix")  # modules of kit.models
+BUILT_IN = {name: f"kit.models.{name}" for name in ("dynedge", "graph", "lstm", "iseecube")}
+BUILT_IN |= {"icemix": "kit.published.icemix", "rna-reactivity": "kit.rna.network"}
 ARCHITECTURES: dict[str, type["Model"]] = {}
+IMPORTED: list[str] = []  # the files that `import_code` has run
 MAX_WEIGHTS = 1_000_000_000  # eight times the largest published model
 LEAST_CHARGE = 2**15  # what a tiny tensor counts for, so that endless layers are refused as well
 
@@ -30,19 +36,43 @@ class Model(nn.Module):
     inherited: tuple[str, ...] = ()
     # Sizes of tensors that are laid out in blocks, which growing would put in the wrong places.
     rigid: tuple[str, ...] = ("width",)
-    batch_scale: float = 1  # its best batch size, relative to the device's usual one
+    batch_scale: float = 1  # its best batch size on a CPU, relative to the usual one
     input_type: ClassVar[type] = Inputs  # the dataclass of its input settings
-    # True if it draws no random numbers and keeps no running statistics. Each class must say so.
-    threadsafe: ClassVar[bool] = False
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self.inputs = inputs
         self.card: dict[str, Any] = {}  # its history: training data, settings and score
+        self.card_checksum: int | None = None  # of the weights that the card describes
+        self.detector: str | None = None  # the `Geometry.detector` that it learnt on, if known
+        self.settings: Any = None  # how the recipe that built it would train it
+
+    def __repr__(self) -> str:
+        weights = sum(p.numel() for p in self.parameters() if not nn.parameter.is_lazy(p))
+        return f"{type(self).__name__}({weights:,} weights, {self.inputs})"
+
+    def __str__(self) -> str:
+        return super().__repr__()  # printing it lists the layers
 
     @property
     def trained_on(self) -> list[Selection]:
+        """The events from which the kit knows it to have learnt."""
         return [Selection.from_json(record) for record in self.card.get("trained_on", [])]
+
+    @property
+    def history_known(self) -> bool:
+        """False once its weights have changed outside `kit.train`, as in a loop of your own."""
+        return self.card_checksum == self.checksum() and not self.card.get("history_unknown")
+
+    @property
+    def learnt(self) -> list[Selection | None]:
+        """`trained_on`, and then None if it may have learnt from other events too."""
+        return [*self.trained_on] if self.history_known else [*self.trained_on, None]
+
+    def checksum(self) -> int:
+        """Of the first few numbers of each parameter, which any training changes."""
+        held = (p.detach() for p in self.parameters() if not (p.is_meta or nn.parameter.is_lazy(p)))
+        return zlib.crc32(repr([p.flatten()[:16].tolist() for p in held]).encode())
 
 
 ModelClass = TypeVar("ModelClass", bound=type[Model])
@@ -60,7 +90,7 @@ def register(name: str) -> Callable[[ModelClass], ModelClass]:
         signature = inspect.signature(original)
         if not issubclass(cls, Model) or "inputs" not in signature.parameters:
             raise KitError(f"{cls.__name__} must extend kit.Model and take `inputs` first.")
-        if name in BUILT_IN and cls.__module__ != f"kit.models.{name}":
+        if name in BUILT_IN and cls.__module__ != BUILT_IN[name]:
             raise KitError(f"{name!r} is one of the kit's architectures; choose another name.")
 
         @wraps(original)
@@ -73,6 +103,7 @@ def register(name: str) -> Callable[[ModelClass], ModelClass]:
                 spread = signature.parameters[key].kind == inspect.Parameter.VAR_KEYWORD
                 self.arguments |= value if spread else {key: value}
             del self.arguments["inputs"]
+            self.card_checksum = self.checksum()
 
         cls.__init__ = record  # type: ignore[method-assign]
         cls.architecture = name
@@ -84,7 +115,7 @@ def register(name: str) -> Callable[[ModelClass], ModelClass]:
 
 def architecture(name: str) -> type[Model]:
     if name in BUILT_IN:
-        importlib.import_module(f"kit.models.{name}")
+        importlib.import_module(BUILT_IN[name])
     if name not in ARCHITECTURES:
         raise KitError(
             f"The architecture {name!r} is not registered. If it is your own, name its module "
@@ -115,12 +146,35 @@ def create(name: str, inputs: Inputs, arguments: dict[str, Any], most: int = MAX
             return cls(inputs, **arguments)
     except KitError:
         raise
-    except (
-        TypeError,
-        ValueError,
-        RuntimeError,
-        IndexError,
-        OverflowError,
-        ZeroDivisionError,
-    ) as error:
+    except (TypeError, ValueError, RuntimeError, IndexError, ArithmeticError) as error:
         raise KitError(f"Cannot build {name} from {arguments}: {error}") from error
+
+
+def import_code(path: PathLike) -> None:
+    """Run a user's module, so that it registers its models and features. No model file can."""
+    path = as_path(path)
+    spec = importlib.util.spec_from_file_location(f"kit_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise KitError(f"{path} is not a Python file.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # as for a script, the modules beside it can be imported
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    IMPORTED.append(str(path))
+
+
+def own_code(model: Model) -> list[str]:
+    """The files that hold the user's own features and classes behind a model."""
+    function = FEATURES[model.inputs.features].function
+    classes = [cls for cls in reversed(type(model).__mro__) if issubclass(cls, Model)]
+    files = []
+    pieces: list[Any] = [function, *classes] if function else classes
+    for piece in pieces:
+        if not piece.__module__.startswith("kit."):
+            if not (file := getattr(sys.modules[piece.__module__], "__file__", None)):
+                raise KitError(
+                    f"{piece.__name__} is defined in a notebook cell. Put it in a module with "
+                    "%%writefile, and load that with kit.import_code."
+                )
+            files.append(file)
+    return list(dict.fromkeys(files))

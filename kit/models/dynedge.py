@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kit.data.inputs import Inputs
-from kit.data.pulses import PulseBatch
+from kit.data.batches import PulseBatch
+from kit.data.features import Inputs
 from kit.errors import require_positive
-from kit.kernels.linear import linear
-from kit.kernels.messages import messages
 from kit.models.base import register
 from kit.models.heads import Network, make_head
-from kit.models.layers import Linear, mlp, pool
-from kit.models.neighbours import nearest_neighbours
+from kit.models.layers import ACTIVATIONS, Linear, mlp, nearest_neighbours, pool
 
 
 class EdgeConv(nn.Module):
@@ -25,18 +23,22 @@ class EdgeConv(nn.Module):
         self.second = Linear(hidden, out, activation)
 
     def forward(self, x: Tensor, neighbours: Tensor, real: Tensor | None) -> Tensor:
+        """`x` is (events, pulses, width). `real` is false where `neighbours` has a spare place."""
         # A x_i + B (x_j - x_i) = (A - B) x_i + B x_j: two products per pulse, not one per edge.
         a, b = self.first.weight.chunk(2, dim=1)
-        x = x.flatten(0, 1)
-        own, theirs = linear(x, a - b, self.first.bias), linear(x, b, None)
-        second = self.second.weight, self.second.bias, self.second.activation
-        return messages(own, theirs, neighbours, real, *second)
+        own, theirs = F.linear(x, a - b, self.first.bias), F.linear(x, b)
+        hidden = F.embedding(neighbours, theirs.flatten(0, 1))  # (k, events, pulses, hidden)
+        messages = self.second(ACTIVATIONS[self.first.activation](hidden.add_(own)))
+        if real is not None:
+            messages = messages * real[..., None]
+        return messages.sum(0, dtype=messages.dtype)  # every pulse has k places, so no scatter
 
 
 @register("dynedge")
 class DynEdge(Network):
+    """Each layer finds neighbours by the first three outputs of the layer before it."""
+
     inherited = ("activation",)
-    threadsafe = True
 
     def __init__(
         self,
@@ -61,18 +63,18 @@ class DynEdge(Network):
         self.head = make_head(head, [3 * width, *head_widths], activation)
 
     def summarise(self, batch: PulseBatch) -> Tensor:
-        x = batch.features
-        k = min(self.neighbours, x.shape[1])
+        x, k = batch.features, self.neighbours
         # (k, events, 1): an event of n pulses fills only n - 1 places.
         real = (torch.arange(k, device=x.device)[:, None] < batch.lengths - 1)[..., None]
         graph = nearest_neighbours(x[..., :3], batch.lengths, k)
         overall = _event_values(batch, graph, real & batch.mask)
         outputs = [torch.cat([x, overall[:, None].expand(-1, x.shape[1], -1)], dim=-1)]
+        full = batch.shortest > k
         for depth, layer in enumerate(self.layers):
             if depth:
                 graph = nearest_neighbours(outputs[-1][..., :3], batch.lengths, k)
-            outputs.append(layer(outputs[-1], graph, None if batch.shortest > k else real))
-        outputs[0] = outputs[0].to(outputs[1].dtype)
+            outputs.append(layer(outputs[-1], graph, None if full else real))
+        outputs[0] = outputs[0].to(outputs[1].dtype)  # or autocast would join them in float32
         return pool(self.post(torch.cat(outputs, dim=-1)), batch, ["min", "max", "mean"])
 
 

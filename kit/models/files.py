@@ -1,6 +1,7 @@
 """Model files: safetensors with a JSON header. Opening one runs nothing that it holds."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,38 +11,37 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from kit.data.inputs import Inputs
+from kit.data.features import Inputs
+from kit.data.geometry import ICECUBE, describe_detector
 from kit.errors import KitError
-from kit.files import PathLike, as_path, output_file, writing
+from kit.files import PathLike, as_path, output_file, run_folder, writing
 from kit.models.base import LEAST_CHARGE, Model, architecture, create
 
 FORMAT = 1
 
 
 def write_tensors(
-    path: Path, kind: str, header: dict[str, Any], tensors: dict[str, Tensor]
+    path: Path, header: dict[str, Any], tensors: dict[str, Tensor], keep_old: bool = False
 ) -> None:
-    text = json.dumps({"format": FORMAT, "kind": kind, **header})
-    plain, seen = {}, set()
+    text, plain, seen = json.dumps({"format": FORMAT, **header}), {}, set()
     for name, tensor in tensors.items():  # safetensors refuses tensors that share memory
         memory = tensor.untyped_storage().data_ptr()
         plain[name] = tensor.detach().to("cpu", copy=memory in seen).contiguous()
         seen.add(memory)
-    with writing(path) as temporary:
+    with writing(path, keep_old and run_folder(path)) as temporary:
         try:
             safetensors.torch.save_file(plain, temporary, {"kit": text})
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error
 
 
-def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_header(path: Path, kind: str = "model") -> dict[str, Any]:
     if not path.is_file():
         raise KitError(f"{path} is missing." if not path.exists() else f"{path} is not a file.")
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["kit"])
-            version, found = int(header["format"]), header["kind"]
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        version, found = int(header["format"]), header["kind"]
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise KitError(
             f"{path} is not a kit {kind} file, or is cut short ({error}). "
@@ -51,7 +51,12 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tenso
         raise KitError(f"{path} has format {version} and this kit reads {FORMAT}; upgrade the kit.")
     if found != kind:
         raise KitError(f"{path} is a {found} file, not a {kind} file.")
-    return header, tensors
+    return header
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """As copies: a file that is still mapped into memory cannot be replaced on Windows."""
+    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -69,16 +74,31 @@ def describe(model: Model) -> dict[str, Any]:
         raise KitError(f"A model's arguments must be numbers, text or lists: {error}.") from error
 
 
+def write_model(
+    path: Path, model: Model, card: dict[str, Any], keep_old: bool, weights: dict[str, Tensor]
+) -> None:
+    header = {"kind": "model", **describe(model), "detector": model.detector, "card": card}
+    write_tensors(path, header, weights, keep_old)
+
+
 def save(model: Model, path: PathLike) -> Path:
-    path = output_file(path)
-    write_tensors(path, "model", {**describe(model), "card": model.card}, model.state_dict())
+    """Write a model file. If it replaces a model that the kit trained, a copy of that is kept."""
+    if not isinstance(model, Model):
+        raise KitError(f"kit.save takes a kit.Model and then a path, not {type(model).__name__}.")
+    path, card, keep_old = output_file(path), {"trained_on": [], **model.card}, True
+    if not model.history_known:
+        card["history_unknown"] = True
+    with suppress(KitError):  # a loop of your own may save over its last epoch, again and again
+        earlier = read_header(path)["card"]
+        keep_old = bool(earlier.get("trained_on")) and not earlier.get("history_unknown")
+    write_model(path, model, card, keep_old, model.state_dict())
     return path
 
 
 def load(path: PathLike, input_type: type | None = Inputs) -> Model:
     """The model on the CPU, ready to predict. One for another kind of input is refused."""
     path = as_path(path)
-    header, tensors = read_tensors(path, "model")
+    header, tensors = read_header(path), read_tensors(path)
     try:
         fields = getattr(input_type, "__dataclass_fields__", header["inputs"])
         if not fields.keys() & header["inputs"].keys():
@@ -89,11 +109,15 @@ def load(path: PathLike, input_type: type | None = Inputs) -> Model:
         with torch.random.fork_rng([]):
             model = create(header["architecture"], inputs, header["arguments"], most)
         model.load_state_dict(tensors)
-        model.card = dict(header["card"])
-        model.trained_on  # noqa: B018 (a damaged record should fail here, by the file's name)
+        model.card, model.card_checksum = dict(header["card"]), model.checksum()
+        if not model.trained_on and "trained_on" not in model.card:
+            model.card["history_unknown"] = True
+        model.detector = header.get("detector", ICECUBE)
+        if model.detector not in (None, ICECUBE):
+            describe_detector(model.detector)  # a damaged record should fail by the file's name
     except KitError as error:
         raise KitError(f"{path}: {error}") from error
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:
         reason = " ".join(str(error).split())[:300]
         raise KitError(f"{path}: its header and its weights do not agree ({reason}).") from error
     return model.eval()

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kit.data.pulses import PulseBatch
+from kit.data.batches import PulseBatch
 from kit.errors import require_one_of
-from kit.hardware import full_precision
 from kit.models.base import Model
-from kit.models.layers import mlp
+from kit.models.layers import full_precision, mlp
 
 
 class Head(nn.Module):
@@ -107,6 +106,7 @@ class Network(Model):
     head: Head
 
     def summarise(self, batch: PulseBatch) -> Tensor:
+        """(events, width): what the head reads."""
         raise NotImplementedError
 
     def forward(self, batch: PulseBatch) -> Tensor:

@@ -7,14 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kit.data.inputs import Inputs
-from kit.data.pulses import PulseBatch
+from kit.data.batches import PulseBatch
+from kit.data.features import Inputs
 from kit.errors import KitError, require_positive
-from kit.kernels.attention import Keys
-from kit.models.attention import Block, real_keys
 from kit.models.base import register
-from kit.models.embedding import FourierEmbedding, PlainEmbedding
 from kit.models.heads import Network, make_head
+from kit.models.layers import Block, FourierEmbedding, PlainEmbedding, attention_mask
 
 
 def distance_buckets(tokens: int, device: torch.device) -> Tensor:
@@ -32,7 +30,6 @@ class ISeeCube(Network):
 
     inherited = ("norm", "attend_to_padding")
     rigid = ("width", "heads", "fourier", "embedding_hidden")
-    threadsafe = True
 
     def __init__(
         self,
@@ -74,30 +71,36 @@ class ISeeCube(Network):
         self.head = make_head(head, [width, *head_widths], "gelu")
 
     def summarise(self, batch: PulseBatch) -> Tensor:
-        x = self._embed(batch)
-        x = torch.cat([self.tokens.expand(len(x), -1, -1), x], dim=1)
-        real = real_keys(batch, len(self.tokens))
-        keys = plain = Keys(x.shape[1], None) if self.attend_to_padding else real
+        x = self._embed(batch)  # (events, pulses, width)
+        dtype = x.dtype
+        if self.positions is not None:
+            x = x + self.positions[: x.shape[1]]
+        x = torch.cat([self.tokens.expand(x.shape[0], -1, -1), x], dim=1)
+
+        masked = batch.padded and not self.attend_to_padding
+        real = x.new_ones(1, x.shape[1], dtype=torch.bool)
+        if masked:
+            real = F.pad(batch.mask, (len(self.tokens), 0), value=True)
+        mask = unbiased = attention_mask(real, dtype) if masked else None
         if self.bias is not None:
-            buckets = distance_buckets(x.shape[1], x.device)
-            bias = F.embedding(buckets, self.bias).permute(2, 0, 1).contiguous()
-            keys = Keys(plain.count, plain.lengths, bias)
+            bias = F.embedding(distance_buckets(x.shape[1], x.device), self.bias)
+            mask = attention_mask(real, dtype, bias.permute(2, 0, 1).contiguous())
+            # A GPU's attention crashes if only its mask needs a gradient (pytorch#148476), as when
+            # the bias alone is trained. This makes the queries need one too.
+            x = x + 0 * self.bias[0, 0]
+
         for number, (encoder, norm) in enumerate(zip(self.encoders, self.norms, strict=True), 1):
             y, blocks = x, list(encoder.children())
             last = blocks[-1] if number == len(self.encoders) else None
             for block in blocks:
-                y = block(y, keys, first_only=block is last)
+                y = block(y, mask, first_only=block is last)
             x = norm(y) if len(self.encoders) == 1 else x[:, : y.shape[1]] + norm(y)
-            keys = plain
+            mask = unbiased
         return x[:, 0]
 
     def _embed(self, batch: PulseBatch) -> Tensor:
-        if self.positions is None:
+        if self.positions is None or not self.attend_to_padding:
             return self.embed(batch.features, batch.counts)
-        if not self.attend_to_padding:
-            x = self.embed(batch.features, batch.counts)
-            return x + self.positions[: x.shape[1]]
         # An event's padding pulses are all alike, so one is embedded and then repeated.
         x = self.embed(F.pad(batch.features, (0, 0, 0, 1)), batch.counts)
-        places = torch.arange(len(self.positions), device=x.device).clamp(max=x.shape[1] - 1)
-        return x[:, places] + self.positions
+        return x[:, torch.arange(len(self.positions), device=x.device).clamp(max=x.shape[1] - 1)]

@@ -1,17 +1,18 @@
 """A bidirectional LSTM over the pulses in time order, after SolverWorld's 12th place."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kit.data.inputs import Inputs
-from kit.data.pulses import PulseBatch
+from kit.data.batches import PulseBatch
+from kit.data.features import Inputs
 from kit.errors import require_positive
-from kit.kernels.recurrence import recur
 from kit.models.base import register
 from kit.models.heads import Network, make_head
-from kit.models.layers import Linear, pool
+from kit.models.layers import Linear, full_precision, pool
 
 
 class BothWays(nn.Module):
@@ -23,15 +24,31 @@ class BothWays(nn.Module):
         self.backwards = nn.LSTM(width, out, batch_first=True)
 
     def forward(self, x: Tensor, batch: PulseBatch) -> Tensor:
-        forwards = recur(self.forwards, x, batch.lengths, backwards=False)
-        return torch.cat([forwards, recur(self.backwards, x, batch.lengths, backwards=True)], -1)
+        """(events, pulses, width) -> (events, pulses, 2 x out), meaningless in the padding."""
+        # Given float32 under autocast, cuDNN runs in float16; before 9.13 it would take bfloat16
+        # step by step. Many CPUs have no LSTM in half precision at all.
+        with nullcontext() if x.is_cuda else full_precision(x):
+            x = x.float()
+            forwards, _ = self.forwards(x)
+            backwards, _ = self.backwards(_reverse(x, batch))
+        return torch.cat([forwards, _reverse(backwards, batch)], dim=-1)
+
+
+def _reverse(x: Tensor, batch: PulseBatch) -> Tensor:
+    """Each event's real pulses in reverse order, with its padding still at the end."""
+    events, pulses, _ = x.shape
+    place = torch.arange(pulses, device=x.device)
+    order = torch.where(batch.mask, batch.lengths[:, None] - 1 - place, place)
+    first_row = pulses * torch.arange(events, device=x.device)[:, None]
+    return F.embedding(first_row + order, x.flatten(0, 1))
 
 
 @register("lstm")
 class LSTM(Network):
+    """All layers' states are pooled: by their mean and maximum, or with `attention` by weight."""
+
     rigid = ("width", "layers", "attention")
     batch_scale = 3  # each time step is a product over the batch's events alone
-    threadsafe = True
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ BULGE, EXTERIOR, HAIRPIN, INTERIOR, MULTIBRANCH, STEM = range(6)  # CapR's order
 RARE = 1e-5  # pairs less likely than this close no loop worth counting
 LONGEST_LOOP = 30
 SAMPLES = 1_000
+CACHE = "--no-cache" not in sys.argv
 
 
 def use_capr_energies() -> None:
@@ -66,7 +67,7 @@ def _exact(fold: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     return profiles, pairs
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=CACHE)
 def _nested(i: np.ndarray, j: np.ndarray) -> np.ndarray:
     """Rows of (outer pair, inner pair) that could bound a bulge or an interior loop."""
     found = [
@@ -86,7 +87,7 @@ def _sample(fold: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     return _count(np.frombuffer(text, np.uint8).reshape(-1, n))
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=CACHE)
 def _count(structures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The share of dot-bracket structures with each base in each kind of place, and each pair."""
     count, n = structures.shape

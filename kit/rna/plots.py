@@ -3,8 +3,8 @@
 import matplotlib.pyplot as plt
 import numpy as np
 
-from kit.rna.blend import Blend
 from kit.rna.features import PROFILES
+from kit.rna.inference import Blend
 from kit.rna.sequences import REAGENTS, Sequences
 
 NAMES = [reagent.removesuffix("_MaP") for reagent in REAGENTS]
@@ -27,6 +27,7 @@ def reactivity(some: Sequences) -> None:
 
 
 def profiles(one: Sequences, features: np.ndarray) -> None:
+    """From `rna.structure_features`: each base's chance of lying in each kind of place."""
     ax = plt.subplots(figsize=(10, 3), layout="constrained")[1]
     ax.stackplot(
         np.arange(len(features)) + 1, features[:, :6].T.astype(float), labels=PROFILES, step="mid"
@@ -38,6 +39,7 @@ def profiles(one: Sequences, features: np.ndarray) -> None:
 
 
 def blend(result: Blend) -> None:
+    """The score against each family's size, and against the mix of the two."""
     size, share = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained", sharey=True)[1]
     result.by_size.plot(ax=size, marker="o", xticks=result.by_size.index)
     size.set(xlabel="models averaged", ylabel="held-out mean absolute error")

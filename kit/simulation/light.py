@@ -1,15 +1,36 @@
-"""How much of a source's light reaches each sensor, and when, from the photon-traced tables."""
+"""How much of a source's light reaches each sensor through the ice, and when.
 
-from typing import NamedTuple
+The ice has layers of dust, which tilt, and a flow along which light travels farther. The light
+comes from tables that scripts/trace_photons.py fills.
 
-import numba
+A cell is (kind, radius, angle, turn). The radius is in scattering lengths. Angle and turn are
+cosines, in even steps from -1 to 1:
+
+    kind      angle                          turn
+    cascade   sensor's bearing to its axis   sensor's bearing to the vertical
+    track     its axis to the vertical       around the axis, from its upper side to the sensor
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
 import numpy as np
 from numpy.random import exponential, normal, poisson, random
 
-from kit.data.first_guess import GROUP_INDEX, SPEED, inline
-from kit.simulation.ice import Ice, scattering_length
+from kit.data.events import SPEED
+from kit.data.fits import GROUP_INDEX, inline
+from kit.environment import jit
 from kit.simulation.particles import DX, DY, DZ, GLOW, LENGTH, TIME, Vector, X, Y, Z
-from kit.simulation.tables import ANGLES, COS_CONE, LOGITS, RADII, SIN_CONE, TURNS, fading
+
+FILE = Path(__file__).with_name("light_tables.npz")
+RADII = np.geomspace(0.05, 16, 28)
+ANGLES, TURNS = 17, 5
+LOGITS = np.linspace(-8, 6, 22)
+CHANCES = 1 / (1 + np.exp(-LOGITS))  # at which the delays' quantiles are stored
+
+COS_CONE = 1 / 1.32  # the Cherenkov angle, from the phase index
+SIN_CONE = np.sqrt(1 - COS_CONE**2)
 
 LIGHT_SPEED = SPEED / GROUP_INDEX
 YIELD = 49.0  # photons per metre of track, times a sensor's effective area in square metres
@@ -17,6 +38,61 @@ FAINTEST = 0.004  # expected photons below which a sensor is not worth a look
 FARTHEST = 550  # metres
 NEAREST, RADIUS_STEP = RADII[0], np.log(RADII[1] / RADII[0])
 EARLIEST, LOGIT_STEP = LOGITS[0], LOGITS[1] - LOGITS[0]
+
+# IceCube's measurements (arXiv 1301.5361) in metres, averaged over 50 m from z = -500 upwards.
+SCATTERING = [74, 47, 35, 77, 55, 32, 42, 25, 6, 12, 26, 39, 26, 37, 23, 29, 31, 19, 15, 33, 17]
+TOP = 1500  # the table has a row per metre from -TOP to TOP
+FLOW = np.cos(np.radians(130)), np.sin(np.radians(130))
+
+
+def fading(r: Any, track: bool) -> Any:
+    """Roughly how light falls with distance. The tables hold the smooth factor that remains."""
+    squared = (r + 0.3) / r**2 if track else (r + 0.3) ** 2 / r**4
+    return np.exp(-0.86 * r) * np.sqrt(squared) / 8
+
+
+@cache
+def light_tables() -> tuple[np.ndarray, np.ndarray]:
+    """For each cell: the light relative to `fading`, and quantiles of extra path per radius."""
+    with np.load(FILE) as file:
+        light, delays = (file[name].astype(np.float32) for name in ("light", "delays"))
+    return light.ravel(), delays.reshape(light.size, -1)
+
+
+class Ice(NamedTuple):
+    scatterings: np.ndarray  # summed from the bottom up to each height
+    tilt: tuple[float, float]  # the layers' slope along x and y
+    anisotropy: float  # the share by which lengths are longer along the flow, and shorter across
+    lateness: float  # a factor on all scattering delays
+
+
+def random_ice(rng: np.random.Generator, doubt: float) -> Ice:
+    """The measured layers with random errors, so that a model cannot learn one exact ice."""
+    heights, layers = np.arange(-TOP, TOP + 1), np.arange(-TOP, TOP + 1, 15)
+    measured = np.linspace(-500, 500, len(SCATTERING)) + rng.normal(0, 8)
+    rate = np.interp(heights, measured, rng.lognormal(0, 0.1, len(measured)) / SCATTERING)
+    rate *= np.interp(heights, layers, rng.lognormal(0, 0.25, len(layers)))  # finer than measured
+    rate *= rng.lognormal(-0.03, 0.05 * doubt)
+    tilt = rng.normal(0, 0.02), rng.normal(0, 0.02)
+    return Ice(np.cumsum(rate), tilt, rng.uniform(0.02, 0.1), rng.lognormal(0, 0.07 * doubt))
+
+
+@inline
+def scattering_length(ice: Ice, start: Vector, end: Vector) -> float:
+    """The mean over a path, which wanders 8 m up and down."""
+    slope_x, slope_y = ice.tilt
+    z, other_z = (
+        start[2] + slope_x * start[0] + slope_y * start[1],
+        end[2] + slope_x * end[0] + slope_y * end[1],
+    )
+    low = min(max(int(min(z, other_z)) - 8 + TOP, 0), 2 * TOP - 1)
+    high = max(min(int(max(z, other_z)) + 8 + TOP, 2 * TOP), low + 1)
+    x, y, z = end[0] - start[0], end[1] - start[1], end[2] - start[2]
+    along = x * FLOW[0] + y * FLOW[1]
+    lean = (2 * along * along - x * x - y * y) / (x * x + y * y + z * z + 1)
+    rate = ice.scatterings[high] - ice.scatterings[low]
+    return (high - low) / rate * (1 + ice.anisotropy * lean)
+
 
 _fading = inline(fading)
 
@@ -95,7 +171,7 @@ def _delay(delays: np.ndarray, cell: int, chance: float) -> float:
     return below + (delays[cell, int(at) + 1] - below) * _fraction(at)
 
 
-@numba.njit(cache=True, fastmath=True, error_model="numpy")
+@jit(fastmath=True, error_model="numpy")
 def _add_photons(
     hits: np.ndarray,
     n: int,
@@ -127,7 +203,7 @@ def _add_photons(
     return n
 
 
-@numba.njit(cache=True, fastmath=True, error_model="numpy")
+@jit(fastmath=True, error_model="numpy")
 def add_light(hits: np.ndarray, n: int, source: np.ndarray, detector: Detector) -> int:
     """Append the hits that one source causes, looking only at sensors within its reach."""
     xyz, string_starts, efficiency, ice, light, delays = detector

@@ -5,11 +5,11 @@ A source is a row of numbers: a straight track that glows evenly, or, with lengt
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.random import exponential, normal, poisson, random, uniform
 
-from kit.data.first_guess import SPEED
+from kit.data.events import SPEED
+from kit.environment import jit
 
 X, Y, Z, TIME, DX, DY, DZ, LENGTH, GLOW = range(9)  # GLOW is in metres of bare muon track (per m)
 MAX_SOURCES = 96
@@ -38,7 +38,7 @@ def random_mix(rng: np.random.Generator) -> Mix:
     return Mix(kinds, rng.uniform(0.1, 0.5), rng.uniform(0.003, 0.02))
 
 
-@numba.njit(cache=True)
+@jit()
 def random_direction(lowest: float, highest: float) -> Vector:
     """Even over the part of the sphere between two heights."""
     z, azimuth = uniform(lowest, highest), uniform(0, 2 * np.pi)
@@ -46,26 +46,26 @@ def random_direction(lowest: float, highest: float) -> Vector:
     return across * np.cos(azimuth), across * np.sin(azimuth), z
 
 
-@numba.njit(cache=True)
+@jit()
 def _power_law(lowest: float, highest: float, index: float) -> float:
     """An energy whose chance of exceeding E falls as E^-index."""
     return lowest * uniform((lowest / highest) ** index, 1) ** (-1 / index)
 
 
-@numba.njit(cache=True)
+@jit()
 def _along(point: Vector, heading: Vector, distance: float) -> Vector:
     (x, y, z), (dx, dy, dz) = point, heading
     return x + distance * dx, y + distance * dy, z + distance * dz
 
 
-@numba.njit(cache=True)
+@jit()
 def _deflect(heading: Vector, angle: float) -> Vector:
     x, y, z = _along(heading, (normal(), normal(), normal()), angle / np.sqrt(2))
     length = np.sqrt(x * x + y * y + z * z)
     return x / length, y / length, z / length
 
 
-@numba.njit(cache=True)
+@jit()
 def _point(centre: Vector, radius: float, half_height: float) -> Vector:
     """Even over an upright cylinder."""
     r, azimuth = radius * np.sqrt(random()), uniform(0, 2 * np.pi)
@@ -73,7 +73,7 @@ def _point(centre: Vector, radius: float, half_height: float) -> Vector:
     return _along(centre, offset, 1.0)
 
 
-@numba.njit(cache=True)
+@jit()
 def _add(
     sources: np.ndarray, n: int, at: Vector, time: float, way: Vector, length: float, glow: float
 ) -> int:
@@ -84,7 +84,7 @@ def _add(
     return n + 1
 
 
-@numba.njit(cache=True)
+@jit()
 def _add_muons(
     sources: np.ndarray, n: int, at: Vector, time: float, way: Vector, energy: float, count: float
 ) -> int:
@@ -101,7 +101,7 @@ def _add_muons(
     return n
 
 
-@numba.njit(cache=True)
+@jit()
 def _entry(way: Vector) -> Vector:
     """Where a particle from outside comes within reach, on a path at random across the array."""
     (x, y, z), (dx, dy, dz) = random_direction(-1.0, 1.0), way
@@ -111,7 +111,7 @@ def _entry(way: Vector) -> Vector:
     return _along(closest, way, -np.sqrt(REACH**2 - miss**2))
 
 
-@numba.njit(cache=True)
+@jit()
 def add_atmospheric_muon(sources: np.ndarray, n: int, time: float) -> int:
     """Muons from an air shower: always down-going, mostly steep, sometimes several at once."""
     steepness = max(random() ** (1 / 3.3), 0.1)
@@ -121,7 +121,7 @@ def add_atmospheric_muon(sources: np.ndarray, n: int, time: float) -> int:
     return _add_muons(sources, n, _entry(way), time, way, energy, count)
 
 
-@numba.njit(cache=True)
+@jit()
 def add_neutrino(
     sources: np.ndarray, n: int, kind: int, origin: Vector, core: Vector, mix: Mix
 ) -> int:

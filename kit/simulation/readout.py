@@ -1,19 +1,19 @@
 """From hits to recorded pulses: noise, local coincidence, the trigger and the read-out window."""
 
-import numba
 import numpy as np
 from numpy.random import exponential, normal, poisson, randint, random, uniform
 
-from kit.data.coincidence import Rule, coincident
+from kit.data.features import TRIGGER_TIME
+from kit.data.geometry import Rule, coincident
+from kit.environment import jit
 
-TRIGGER_TIME = 9_875  # where the clock puts the first triggering pulse, in ns
 BEFORE, AFTER = 4_000, 6_000  # the window around the triggering pulses
 RESOLUTION = 4  # hits on one sensor closer than this, in ns, are one pulse
 WAVEFORM = 6_400  # ns that a sensor in coincidence records; no pulse in them is auxiliary
 DEAD = 50, 2_450  # any other sensor misses what comes this many ns after a pulse
 
 
-@numba.njit(cache=True)
+@jit()
 def _in_time_order(hits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     order = np.argsort(hits[:, 0] + hits[:, 1] / 65_536)  # like the real files: ties by sensor
     sensor, time, charge = np.empty(len(hits), np.int16), np.empty(len(hits)), np.empty(len(hits))
@@ -22,7 +22,7 @@ def _in_time_order(hits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return sensor, time, charge
 
 
-@numba.njit(cache=True)
+@jit()
 def trigger(
     hits: np.ndarray, rule: Rule, fired: np.ndarray, string: np.ndarray, deepcore: np.ndarray
 ) -> tuple[float, float]:
@@ -49,7 +49,7 @@ def trigger(
     return (first, last) if triggered else (np.inf, -np.inf)
 
 
-@numba.njit(cache=True)
+@jit()
 def add_noise(hits: np.ndarray, n: int, start: float, end: float, rate: float, sensors: int) -> int:
     """Radioactivity in the sensors' glass: `rate` flashes per ns, some with echoes."""
     for _ in range(poisson(rate * (end - start))):
@@ -64,7 +64,7 @@ def add_noise(hits: np.ndarray, n: int, start: float, end: float, rate: float, s
     return n
 
 
-@numba.njit(cache=True)
+@jit()
 def read_out(
     hits: np.ndarray, first: float, last: float, rule: Rule, fired: np.ndarray
 ) -> np.ndarray:

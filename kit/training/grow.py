@@ -1,7 +1,9 @@
-"""Start a model from a trained one, which may be smaller."""
+"""Where a run starts: from a recipe, a built model, or a trained one, which may be smaller."""
 
+import copy
+import zlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +11,11 @@ from torch import Tensor
 from kit.errors import KitError
 from kit.models.base import Model
 from kit.models.dynedge import DynEdge
-from kit.training.recipes import FINE_TUNING, Recipe, find_recipe
+from kit.models.files import describe
+from kit.training.recipes import FINE_TUNING, SMALL, Recipe, Settings, find_recipe
 
 
-@dataclass
+@dataclass(repr=False)
 class Growth:
     """What a model took from its parent. `fresh` marks each parameter's new entries."""
 
@@ -21,18 +24,57 @@ class Growth:
     widened: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
-    fresh: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    fresh: dict[str, Tensor] = field(default_factory=dict)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         added = sum(int(mask.sum()) for mask in self.fresh.values())
         lines = [f"Loaded {self.loaded:,} weights; {added:,} are new."]
         for kind in ("changed", "new", "widened", "unused"):
-            layers = dict.fromkeys(
-                name.removesuffix(".weight").removesuffix(".bias") for name in getattr(self, kind)
-            )
+            layers = [n.removesuffix(".weight").removesuffix(".bias") for n in getattr(self, kind)]
             if layers:
-                lines.append(f"  {kind}: {', '.join(layers)}")
+                lines.append(f"  {kind}: {', '.join(dict.fromkeys(layers))}")
         return "\n".join(lines)
+
+
+class Start(NamedTuple):
+    name: str
+    model: Model
+    settings: Settings
+    growth: Growth | None = None
+    origin: str | None = None  # tells one parent from another
+
+
+def start_from(name: str, recipe: Recipe, parent: Model | None) -> Start:
+    model = recipe.build()
+    if not parent:
+        return Start(name, model, recipe.settings)
+    weights = b"".join(p.detach().numpy().tobytes() for p in parent.parameters())
+    origin = f"a model with checksum {zlib.crc32(weights)}"
+    return Start(name, model, recipe.settings, inherit(model, parent), origin)
+
+
+def recipe_of(model: Model) -> Recipe:
+    """A built model's own recipe; for a trained one, that of fine-tuning."""
+    describe(model)  # one that could not be saved is refused before it is trained
+    if model.trained_on:
+        return recipe_after(model, "finetune")
+    return Recipe(model.architecture, model.arguments, model.inputs, model.settings or SMALL)
+
+
+def start_with(model: Model, recipe: Recipe) -> Start:
+    """A run trains a copy of a built model, so the caller's stays as it was."""
+    if (recipe.arguments, recipe.inputs) != (model.arguments, model.inputs):
+        raise KitError(
+            "A built model keeps its network and inputs; change them in kit.build or kit.grow."
+        )
+    try:
+        recipe.build().load_state_dict(model.state_dict())
+    except RuntimeError as error:
+        raise KitError(
+            "This model's layers were changed after it was built, so its file could not be loaded. "
+            "Make the change in the constructor of a registered class."
+        ) from error
+    return Start(model.architecture, copy.deepcopy(model), recipe.settings)
 
 
 def recipe_after(parent: Model, name: str) -> Recipe:
@@ -41,12 +83,10 @@ def recipe_after(parent: Model, name: str) -> Recipe:
         usual = "von-mises-fisher" if parent.card.get("own_scale") else FINE_TUNING.loss
         loss = parent.card.get("settings", {}).get("loss", usual)
         recipe = Recipe(parent.architecture, parent.arguments, parent.inputs, FINE_TUNING)
-        return recipe.changed(loss=loss)
+        return recipe.changed(loss=usual if loss.startswith("function") else loss)
     recipe = find_recipe(name)
     if recipe.architecture != parent.architecture:
-        raise KitError(
-            f"The recipe {name} cannot start from a model of type {parent.architecture}."
-        )
+        raise KitError(f"The recipe {name} cannot start from a {parent.architecture} model.")
     kept = {key: parent.arguments[key] for key in parent.inherited}
     if parent.inputs.selection == "first-light":  # its weights have never met other pulses
         kept["selection"] = parent.inputs.selection
@@ -96,10 +136,8 @@ def inherit(child: Model, parent: Model) -> Growth:
         if name in learned and fresh.any():
             growth.fresh[name] = fresh
     growth.unused = [name for name in old if name not in growth.new]
-    if (
-        sum(tensor.numel() for name, tensor in old.items() if not name.startswith("head."))
-        > growth.loaded
-    ):
+    left = sum(tensor.numel() for name, tensor in old.items() if not name.startswith("head."))
+    if left > growth.loaded:
         raise KitError(
             f"Most of the starting model does not fit this network ({', '.join(growth.changed)}). "
             "The recipe finetune keeps its sizes."
@@ -109,7 +147,8 @@ def inherit(child: Model, parent: Model) -> Growth:
         for layer in child.layers[: len(parent.layers)]:
             for parameter in layer.get_submodule("second").parameters():
                 parameter.mul_(parent.neighbours / child.neighbours)
-    child.card = dict(parent.card)
+    child.card, child.detector = dict(parent.card), parent.detector
+    child.card_checksum = child.checksum() if parent.history_known else None
     return growth
 
 

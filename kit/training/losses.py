@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kit.data.pulses import PulseBatch
+from kit.data.batches import PulseBatch
 from kit.errors import KitError, require_one_of
-from kit.hardware import full_precision
 from kit.models.base import Model
 from kit.models.heads import Classifier, Network
+from kit.models.layers import full_precision
 
 SECOND_WEIGHT = 0.05  # of the other loss, in "angle+other"
 
@@ -53,8 +53,10 @@ BASIC = [*VECTOR_LOSSES, "cross-entropy"]
 LOSSES = [*BASIC, *(f"angle+{name}" for name in BASIC)]
 
 
-def make_loss(name: str, model: Model) -> Callable[[Model, PulseBatch], Tensor]:
-    """A function that runs a model on a batch and sums the named loss over its events."""
+def make_loss(name: str | Callable, model: Model) -> Callable[[Model, PulseBatch], Tensor]:
+    """A function that runs a model on a batch, and gives each event's loss."""
+    if callable(name):
+        return name
     require_one_of("loss", name, LOSSES)
     basic = name.removeprefix("angle+")
     classifies = isinstance(model, Network) and isinstance(model.head, Classifier)
@@ -73,6 +75,8 @@ def make_loss(name: str, model: Model) -> Callable[[Model, PulseBatch], Tensor]:
             vectors = model(batch).float()
 
         def against(truth: Tensor) -> Tensor:
+            if name not in ("vector-norm", "mse"):  # only these can learn a teacher's lengths
+                truth = torch.nn.functional.normalize(truth, dim=-1)
             if basic == "cross-entropy":
                 value = head.cross_entropy(logits, truth)
             else:
@@ -83,10 +87,9 @@ def make_loss(name: str, model: Model) -> Callable[[Model, PulseBatch], Tensor]:
             values = against(batch.direction)
             if batch.unrelated is not None:
                 # For a label unrelated to the light, its opposite was just as likely. Averaging
-                # the two keeps the expected loss, and cancels the random pull on the weights.
-                values = torch.where(
-                    batch.unrelated, (values + against(-batch.direction)) / 2, values
-                )
-            return values.sum()
+                # the two keeps the expected loss, and cancels the noise in its gradient.
+                both = (values + against(-batch.direction)) / 2
+                values = torch.where(batch.unrelated, both, values)
+            return values
 
     return loss

@@ -1,24 +1,91 @@
 """Named starting points: a network, its inputs and how to train it."""
 
 import inspect
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from kit.data.inputs import Inputs
-from kit.errors import KitError, require_positive
+from kit.data.features import Inputs
+from kit.errors import KitError, require_one_of, require_positive
 from kit.models.base import ARCHITECTURES, BUILT_IN, Model, architecture, create
-from kit.training.settings import Settings
+from kit.training.optimizers import OPTIMIZERS, SCHEDULES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
+class Settings:
+    """How a run trains. docs/ideas.md shows the functions that can stand for names."""
+
+    steps: int | None = None  # the schedule's length in optimiser steps...
+    minutes: float | None = None  # ...or, without steps, in training time
+    loss: str | Callable = "vector-norm"
+    step_events: int = 512  # batches accumulate until a step has at least this many events
+    tokens: int | None = None  # pulses per batch; by default, what suits the device
+    optimizer: str | Callable = "adamw"
+    learning_rate: float = 1e-3
+    schedule: str | Callable = "linear"
+    weight_decay: float = 0.01
+    clip: float = 3.0
+    ema: float = 0.99  # decay of the averaged weights, which are the ones validated and saved
+    validations: int = 10
+    validation_events: int | None = None  # by default, as many as the device can afford
+    frozen: float = 0.3  # of a grown model's schedule, the share that trains only its new part...
+    thawed_rate: float = 0.3  # ...and the factor on the learning rate from then on
+    seed: int = 0
+    augment: str | Callable | None = None
+    event_weight: Callable | None = None
+
+    def __post_init__(self) -> None:
+        names = ["steps", "minutes", "step_events", "tokens", "learning_rate", "clip"]
+        names += ["validations", "validation_events", "thawed_rate"]
+        require_positive(**{name: getattr(self, name) for name in names})
+        for name, choices in [
+            ("optimizer", OPTIMIZERS),
+            ("schedule", SCHEDULES),
+            ("augment", ["rotate"]),
+        ]:
+            if isinstance(getattr(self, name), str):
+                require_one_of(name, getattr(self, name), choices)
+        if not (0 <= self.ema < 1 and 0 <= self.frozen <= 1):
+            raise KitError("ema must be from 0 to below 1, and frozen from 0 to 1.")
+        if min(self.seed, self.weight_decay) < 0:
+            raise KitError("seed and weight_decay cannot be negative.")
+
+    def __repr__(self) -> str:
+        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        return f"Settings({', '.join(f'{name}={self.record()[name]!r}' for name in changed)})"
+
+    def record(self) -> dict[str, Any]:
+        """As JSON can hold them."""
+        return {k: _name_function(v) if callable(v) else v for k, v in vars(self).items()}
+
+
+def _name_function(function: Callable) -> str:
+    """With a checksum of the names and numbers in it, so that most edits make it another one."""
+    name, code = (
+        getattr(function, "__name__", type(function).__name__),
+        getattr(function, "__code__", None),
+    )
+    used = (
+        [*code.co_names, *(x for x in code.co_consts if isinstance(x, int | float))] if code else []
+    )
+    return f"function {name} ({zlib.crc32(repr(used).encode()):08x})"
+
+
+@dataclass(frozen=True, repr=False)
 class Recipe:
+    """All that it takes to build a model and train it."""
+
     architecture: str
     arguments: dict[str, Any] = field(default_factory=dict)
     inputs: Any = field(default_factory=Inputs)  # of the architecture's `input_type`
     settings: Settings = field(default_factory=Settings)
+
+    def __repr__(self) -> str:
+        return f"Recipe({self.architecture}, {self.inputs})"
 
     def changed(self, **changes: Any) -> "Recipe":
         """Each change goes to the inputs, the settings or the network, by its name."""
@@ -39,6 +106,7 @@ class Recipe:
         return self.changed(**length) if steps or minutes else self
 
     def build(self) -> Model:
+        """An untrained model, whose weights depend on the seed alone."""
         known = inspect.signature(architecture(self.architecture)).parameters
         unknown = sorted(self.arguments.keys() - known.keys())
         if unknown and not any(p.kind == p.VAR_KEYWORD for p in known.values()):
@@ -49,7 +117,9 @@ class Recipe:
                 _require_type(name, self.arguments[name], known[name].annotation)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.settings.seed)
-            return create(self.architecture, self.inputs, self.arguments)
+            model = create(self.architecture, self.inputs, self.arguments)
+        model.settings = self.settings
+        return model
 
 
 def _take(changes: dict[str, Any], record: Any) -> dict[str, Any]:
@@ -126,9 +196,11 @@ RECIPES = {
 
 def find_recipe(name: str) -> Recipe:
     """A recipe of the kit, or a user's registered architecture with the small recipes' settings."""
+    if not isinstance(name, str):
+        raise KitError(f"Give a recipe's name or a kit.Model, not {type(name).__name__}.")
     if name in RECIPES:
         return RECIPES[name]
-    if name in ARCHITECTURES or name in BUILT_IN:
+    if (name in ARCHITECTURES or name in BUILT_IN) and architecture(name).input_type is Inputs:
         return _small(name)
     raise KitError(
         f"Unknown recipe {name!r}; choose from: {', '.join(RECIPES)}, finetune (with --init), or "

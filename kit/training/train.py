@@ -1,30 +1,43 @@
-"""Train a recipe on a data folder: from the user's choices to a job, here or on several ranks."""
+"""Train a model on a folder of events: from the user's choices to what the trainer needs."""
 
-import time
-from collections.abc import Iterable
-from dataclasses import replace
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
-from kit.data.folder import DataFolder
-from kit.data.splits import Split, format_batches, select, split
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from kit.data import tables
+from kit.data.batches import Part, PulseBatch, events_part
+from kit.data.events import Events
+from kit.data.fits import line_fit
+from kit.data.folder import Data, DataFolder, open_data
+from kit.data.geometry import align, describe_detector
+from kit.data.splits import BatchIds, Selection, format_batches, leaks, select, split
+from kit.directions import length, score
+from kit.ensemble.ensemble import Weights, load_ensemble
+from kit.environment import Device
 from kit.errors import KitError, require_positive
-from kit.files import PathLike
-from kit.hardware import Device
+from kit.files import PathLike, digest
+from kit.inference.predict import Predictor, predict
 from kit.models.base import Model
 from kit.models.files import load
-from kit.sources import Data, open_data
-from kit.training.grow import Growth, inherit, recipe_after
-from kit.training.job import output_model
-from kit.training.launch import launch
+from kit.training.checkpoint import Run, output_model
+from kit.training.distributed import launch, own_device
+from kit.training.grow import recipe_after, recipe_of, start_from, start_with
 from kit.training.losses import make_loss
-from kit.training.pulse_job import PulseJob
-from kit.training.ranks import joined
 from kit.training.recipes import find_recipe
-from kit.training.runs import Run
+from kit.training.sizes import MOST_VALIDATION_ITEMS
+from kit.training.trainer import TrainingData, fit
+
+UNRELATED_KEPT = 0.25  # simulated events with a random label teach only when to be unsure
 
 
 def train(
-    recipe: str,
+    recipe: str | Model,
     data: Data = None,
     *,
     out: PathLike,
@@ -32,52 +45,150 @@ def train(
     steps: int | None = None,
     init: PathLike | None = None,
     resume: PathLike | bool | None = None,
-    batches: str | Iterable[int] | None = None,
+    loss: str | Callable[[Any, PulseBatch], Tensor] | None = None,
+    optimizer: str | Callable[[Any], Any] | None = None,
+    schedule: str | Callable[[float], float] | None = None,
+    augment: str | Callable[[Events, np.random.Generator], Events] | None = None,
+    event_weight: Callable[[Events], ArrayLike] | None = None,
+    callback: Callable[[dict[str, float]], object] | None = None,
+    teacher: Weights = None,
+    batches: BatchIds | None = None,
+    validate_on: BatchIds | None = None,
     device: Device = "auto",
     precision: str = "auto",
     processes: int = 1,
     quiet: bool = False,
     **changes: Any,
 ) -> Run:
-    """Train, and write the model with the best held-out score to `out`.
+    """Train a recipe, or a copy of a built model, and write the best on held-out events to `out`.
 
-    `steps` fixes the schedule and `minutes` bounds this call; `minutes` alone does both. `resume`
-    names a folder with the run's checkpoint; True takes this run's own, if there is one yet.
-    `changes` alter the recipe, for instance `layers=5, learning_rate=3e-4`.
+    `steps` fixes the schedule and `minutes` bounds this call; `minutes` alone does both. `init`
+    starts from a model file. `resume` names a folder with the run's checkpoint; True takes this
+    run's own, if there is one yet. `changes` alter the recipe, as in `layers=5, clip=1`.
+
+    `loss(model, batch)` gives a loss for each event. `optimizer(model)` gives an optimiser, whose
+    rate `schedule(done)` multiplies as `done` runs from 0 to 1. `augment(events, rng)` changes each
+    batch's events. `event_weight(events)` says how often each is drawn in a pass.
+    `callback(record)` gets each row of the history. A `teacher`'s answers stand in for the labels.
+    `batches` and `validate_on` name exactly the files to train and to validate on.
     """
-    started = time.monotonic()
+    arguments: dict[str, Any] = {
+        name: value for name, value in locals().items() if name != "changes"
+    }
     require_positive(processes=processes)
-    parent = load(init) if init else None
-    plan = (recipe_after(parent, recipe) if parent else find_recipe(recipe)).changed(**changes)
-    plan = plan.lasting(steps, minutes)
-    model = plan.build()
-    growth = inherit(model, parent) if parent else Growth()
-    make_loss(plan.settings.loss, model)  # refuse a bad one before any data is simulated
-    data = open_data(data)
-    out, checkpoint = output_model(out, data.path, init, resume)
-    held = _split(data, model, batches)
+    names = ("loss", "optimizer", "schedule", "augment", "event_weight")
+    changes |= {name: arguments[name] for name in names if arguments[name] is not None}
+    if isinstance(recipe, Model):
+        if init:
+            raise KitError("Give a built model or init, not both: each says where the run starts.")
+        start = start_with(recipe, recipe_of(recipe).changed(**changes).lasting(steps, minutes))
+    else:
+        parent = load(init) if init else None
+        plan = recipe_after(parent, recipe) if parent else find_recipe(recipe)
+        start = start_from(recipe, plan.changed(**changes).lasting(steps, minutes), parent)
+    model, settings = start.model, start.settings
+    loss_function = make_loss(settings.loss, model)  # refuse a bad one before any data is simulated
+    data, taught_by = open_data(data), None if teacher is None else load_ensemble(teacher)
+    out = output_model(out, init, data.path, *(taught_by.files if taught_by else []))
+    learners = {"the starting model": model.learnt}
+    learners |= taught_by.learners if taught_by else {}
+    earlier = [selection for seen in learners.values() for selection in seen if selection]
+    training, validation = _choose_batches(data, earlier, batches, validate_on)
     if processes > 1:
-        options = {"minutes": minutes, "steps": steps, "init": init, "resume": checkpoint}
-        chosen = None if batches is None else format_batches(held.train.batches)
-        given = {**options, "batches": chosen, "device": device, "precision": precision}
-        launch(processes, recipe, plan.architecture, data, out, given, changes)
+        arguments |= changes | {"data": data.path, "processes": 1, "callback": None}
+        models = [model, *(member.model for member in (taught_by.members if taught_by else []))]
+        launch(processes, partial(train, **arguments), models, callback)
         return Run(out)
 
-    with joined(device) as ranks:
-        job = PulseJob(
-            recipe, plan, model, out, ranks, precision, parent, growth.fresh, quiet, data, held
+    training = training.sampled(data)
+    notes = [f"Data: {data}; training on {training}, validating on {validation}."]
+    if not (model.detector and align(data.geometry, model.detector)):
+        if model.detector:
+            notes.append(
+                f"From now on the model is for {describe_detector(data.geometry.detector)}."
+            )
+        model.detector = data.geometry.detector
+    notes += leaks(data, validation, learners | {"this run": [training]})
+    options: dict[str, Any] = {"precision": precision, "device": own_device(device)}
+    predictor, answers = taught_by and Predictor(taught_by, strict=True, **options), {}
+
+    def read(batch_id: int) -> Part:
+        events = training.read_batch(data, batch_id)
+        if predictor:
+            if batch_id not in answers:
+                vectors = predictor.answer(events).vectors
+                answers[batch_id] = vectors / length(vectors).clip(min=1)[:, None].astype("f4")
+            events = replace(events, direction=answers[batch_id], unrelated=None)
+        events = model.inputs.aligned(events, model.detector)
+        weights: Any = (
+            None if events.unrelated is None else np.where(events.unrelated, UNRELATED_KEPT, 1)
         )
-        if parent and not checkpoint:
-            job.say(growth)
-        return job.run(checkpoint, started, steps and minutes)
+        weights = settings.event_weight(events) if settings.event_weight else weights
+        return events_part(events, model.inputs, settings.seed, settings.augment, weights)
+
+    def describe(events: Events) -> dict[str, Any]:
+        return {
+            "events": len(events),
+            "line_fit": score(line_fit(events), events.truth),
+            **asdict(validation),
+        }
+
+    identity = {"data": data.name, "training": str(training), "validation": str(validation)}
+    identity["content"] = _content(data, training, validation.sampled(data))
+    if taught_by:
+        checksums = [(member.model.checksum(), member.pulses) for member in taught_by.members]
+        identity["teacher"] = digest(repr((checksums, taught_by.weights)).encode())
+    card = {
+        "trained_on": [asdict(selection) for selection in dict.fromkeys([*earlier, training])],
+        # Under any other loss a vector's length runs from 0 to about 1.
+        "own_scale": callable(settings.loss) or str(settings.loss).endswith("von-mises-fisher"),
+        "history_unknown": any(None in seen for seen in learners.values()),
+    }
+    given = TrainingData(
+        parts=[partial(read, batch_id) for batch_id in training.batches],
+        typical_length=32 if model.inputs.selection == "first-light" else 64,
+        held_out=validation.read(data, settings.validation_events or MOST_VALIDATION_ITEMS),
+        score=lambda model, events, **how: score(predict(model, events, **how), events.truth),
+        describe=describe,
+        identity=identity,
+        card=card,
+        notes=notes,
+        fixed_validations="validations" in changes,
+    )
+    options |= {"out": out, "resume": resume, "callback": callback, "quiet": quiet}
+    return fit(start, given, loss_function, minutes=steps and minutes, **options)
 
 
-def _split(data: DataFolder, model: Model, batches: str | Iterable[int] | None) -> Split:
-    """The usual split, with training limited to `batches`, less any that are held out."""
-    held = split(data, model.trained_on)
+def _choose_batches(
+    data: DataFolder, seen: list[Selection], batches: BatchIds | None, validate_on: BatchIds | None
+) -> tuple[Selection, Selection]:
+    """Those to train on and to validate on: exactly what was named, and else the usual split."""
+    training, validation, report = split(data, seen)
+    if batches is None and validate_on is None:
+        return training, validation
+    present = data.batch_ids("train")
+    if batches is not None:
+        training = select(data, batches)
+    if validate_on is not None:
+        validation = select(data, validate_on)
+    elif len(present) < 3 or validation.overlaps(training):
+        spare = [batch for batch in [*present, *report.batches] if batch not in training.batches]
+        if not spare:
+            raise KitError(f"With {training} in training, none is held out to validate on.")
+        validation = select(data, spare[-1])
     if batches is None:
-        return held
-    wanted = tuple(batch for batch in select(data, batches).batches if batch in held.train.batches)
-    if not wanted:
-        raise KitError(f"The batches {batches} are held out; train on some of {held.train}.")
-    return held._replace(train=replace(held.train, batches=wanted))
+        usual = training.batches if len(present) > 2 else present
+        if not (rest := [batch for batch in usual if batch not in validation.batches]):
+            raise KitError(f"With {validation} held out, no batch is left to train on.")
+        training = select(data, rest)
+    if both := set(training.batches) & set(validation.batches):
+        raise KitError(f"Batch {format_batches(both)} cannot both train and be held out.")
+    return training, validation
+
+
+def _content(data: DataFolder, *selections: Selection) -> str:
+    """Changes with the events' labels, their number of pulses, or the geometry."""
+    files = [data.file("train", batch) for selection in selections for batch in selection.batches]
+    checksum = zlib.crc32(repr([selection.sample for selection in selections]).encode())
+    pulses, geometry = sum(map(tables.parquet_rows, files)), zlib.crc32(data.geometry.xyz.tobytes())
+    return f"{pulses:,} pulses of events {checksum:08x} in geometry {geometry:08x}"

@@ -1,1 +1,0 @@
-"""Pack the kit for a Kaggle notebook that has no internet."""

@@ -1,0 +1,297 @@
+"""An ensemble: how it turns its members' answers into one vector per event, and its folder.
+
+On disk, an ensemble of either track is a flat folder of model files, listed by ensemble.json.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from os import PathLike as HasPath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from kit.data.splits import Selection
+from kit.directions import length, unit
+from kit.errors import KitError, announce
+from kit.files import LITTER, PathLike, as_path, output_folder, packaged, writing_folder
+
+if TYPE_CHECKING:  # the line fit is an ensemble too, and needs neither torch nor scipy
+    from kit.ensemble.stacker import Stack, Vote
+    from kit.models.base import Model
+
+FORMAT = 1
+INDEX = "ensemble.json"
+DRAWS = 4
+
+Parsed = TypeVar("Parsed")
+Weights: TypeAlias = "Ensemble | Model | PathLike | None"
+
+
+class Curve(NamedTuple):
+    """A value for each vector length, linear between the points and level beyond them."""
+
+    lengths: list[float]
+    values: list[float]
+
+    def at(self, vectors: np.ndarray) -> np.ndarray:
+        return np.interp(length(vectors), self.lengths, self.values)
+
+    def rescale(self, vectors: np.ndarray) -> np.ndarray:
+        """The same directions, with the curve's values as their lengths. Zero and NaN stay."""
+        lengths = self.at(vectors) * np.sign(length(vectors))
+        return (unit(vectors) * lengths[..., None]).astype(np.float32)
+
+
+UNIT_LENGTH = Curve([1.0], [1.0])
+
+
+@dataclass(frozen=True, repr=False)
+class Member:
+    """A model at a pulse cap. `lengths` brings its vectors to the common scale, if they are not."""
+
+    path: Path
+    model: "Model"
+    pulses: int
+    draws: int = DRAWS
+    lengths: Curve | None = None
+
+    def __repr__(self) -> str:
+        return f"Member({self.name})"
+
+    @property
+    def name(self) -> str:
+        return f"{self.path.stem} @ {self.pulses}"
+
+    def scaled(self, vectors: np.ndarray) -> np.ndarray:
+        return self.lengths.rescale(vectors) if self.lengths else vectors
+
+
+@dataclass(repr=False)
+class Ensemble:
+    """Members come most valuable first, and `weights[k]` blends the first k + 1 of them.
+
+    With no members at all, it is the line fit.
+    """
+
+    members: list[Member] = field(default_factory=list)
+    weights: list[list[float]] = field(default_factory=list)
+    combiner: "Vote | Stack | None" = None
+    rotations: bool = False
+    radius: Curve | None = None
+    fitted_on: Selection | None = None
+    alone: bool = False  # it only stands for one model that was named
+
+    def __repr__(self) -> str:
+        return f"Ensemble({', '.join(member.name for member in self.members) or 'the line fit'})"
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that it may have been read from."""
+        return [file for m in self.members for file in (m.path, m.path.with_name(INDEX))]
+
+    @property
+    def learners(self) -> dict[str, list[Selection | None]]:
+        """What each member, and the blend, has learnt from; see `Model.learnt`."""
+        found = {str(member.path): member.model.learnt for member in self.members}
+        return found | ({"The blend": [self.fitted_on]} if self.fitted_on else {})
+
+    def mix(self, vectors: np.ndarray) -> np.ndarray:
+        """(members, events, 3), NaN where a member gave no answer -> (events, 3), 0 where none did.
+
+        Vectors are added as they are: an unsure member's short vector counts for little.
+        """
+        if not self.members:
+            return np.zeros(vectors.shape[1:], np.float32)
+        answered = np.isfinite(vectors).all(axis=2)
+        vectors = np.where(answered[..., None], vectors, 0)
+        count = len(self.members)
+        table = np.array([[*row, *[0] * (count - len(row))] for row in [[], *self.weights]])
+        # Any other set than the first k has no fit of its own: its members all count positively.
+        others = np.maximum(table[-1], 0.01)[:, None] * answered
+        others /= others.sum(axis=0).clip(min=1e-9)
+        first_k = (answered[:-1] >= answered[1:]).all(axis=0)
+        weights = np.where(first_k, table[answered.sum(axis=0)].T, others)
+        mixed = np.einsum("me,mei->ei", weights.astype(np.float32), vectors)
+        if self.combiner:
+            complete = answered.all(axis=0)
+            mixed[complete] = self.combiner(vectors[:, complete], table[-1])
+        return mixed
+
+
+def average(members: list[Member], rotations: bool = False) -> Ensemble:
+    """Equal weights, fitted on nothing. If any lengths are on their own scale, of unit vectors."""
+    if any(member.model.card.get("own_scale") for member in members):
+        members = [replace(member, lengths=UNIT_LENGTH) for member in members]
+    return Ensemble(members, equal_weights(len(members)), rotations=rotations)
+
+
+def equal_weights(count: int) -> list[list[float]]:
+    return [[1 / size] * size for size in range(1, count + 1)]
+
+
+def shipped_weights() -> Path:
+    """The folder of the ensemble that comes with the kit."""
+    return packaged("weights")
+
+
+def load_ensemble(weights: Weights = None) -> Ensemble:
+    """A folder or its ensemble.json, a model or its file, "linefit", or else the shipped one."""
+    if isinstance(weights, Ensemble):
+        return weights
+    if weights == "linefit":
+        return Ensemble()
+    from kit.models.base import Model
+    from kit.models.files import load
+
+    if isinstance(weights, Model):
+        path, model = Path(getattr(weights, "architecture", "model")), weights
+    else:
+        path = as_path(shipped_weights() if weights is None else weights)
+        if path.is_dir() or path.suffix.lower() == ".json":
+            return read_index(path, "icecube", _parse)
+        model = load(path)
+    if not hasattr(model.inputs, "max_pulses"):
+        raise KitError(f"{path} is a model for other data than pulses.")
+    return Ensemble([Member(path, model, model.inputs.max_pulses)], [[1.0]], alone=True)
+
+
+def _parse(record: dict[str, Any], folder: Path) -> Ensemble:
+    members = [_member(entry, folder) for entry in record["members"]]
+    weights = [[float(weight) for weight in row] for row in record["weights"]]
+    if not members or [len(row) for row in weights] != list(range(1, len(members) + 1)):
+        raise KitError("weights must hold a list for the first member, the first two, and so on.")
+    if not all(np.isfinite(row).all() and sum(row) > 0 for row in weights):
+        raise KitError("each list of weights must be finite and add up to more than 0.")
+    if not isinstance(record.get("rotations", False), bool):
+        raise KitError("rotations must be true or false, without quotes.")
+    ensemble = Ensemble(members, weights, rotations=record.get("rotations", False))
+    ensemble.radius = _curve(record.get("radius"))
+    if record.get("fitted_on"):
+        ensemble.fitted_on = Selection.from_json(record["fitted_on"])
+    if record.get("combiner"):
+        from kit.ensemble.stacker import COMBINERS
+
+        ((kind, values),) = record["combiner"].items()
+        ensemble.combiner = COMBINERS[kind](**values)
+    ensemble.mix(np.ones((len(members), 1, 3), np.float32))  # fail now, not after hours of work
+    return ensemble
+
+
+def _member(entry: dict[str, Any], folder: Path) -> Member:
+    from kit.models.files import load
+
+    path = member_file(folder, entry["file"])
+    model = load(path)
+    pulses, draws = int(entry["pulses"]), int(entry["draws"])
+    if not (1 <= pulses <= (most := model.inputs.max_pulses) and 1 <= draws <= 1_000):
+        raise KitError(f"{path.name} takes 1 to {most} pulses and 1 to 1,000 draws.")
+    return Member(path, model, pulses, draws, _curve(entry.get("lengths")))
+
+
+def _curve(record: dict[str, Any] | None) -> Curve | None:
+    if record is None:
+        return None
+    lengths, values = np.array([record["lengths"], record["values"]], float)
+    if not (len(values) and np.isfinite([lengths, values]).all()):
+        raise KitError("a calibration needs finite lengths and values.")
+    return Curve(lengths.tolist(), values.tolist())
+
+
+def save_ensemble(ensemble: Ensemble, folder: PathLike) -> Path:
+    """Write ensemble.json and a copy of each member's file into a folder."""
+    with writing_folder(output_folder(folder, "blend"), "blend") as out:
+        write_into(ensemble, out)
+    return as_path(folder)
+
+
+def write_into(ensemble: Ensemble, folder: Path, **further: Any) -> None:
+    if unsaved := [member.name for member in ensemble.members if not member.path.is_absolute()]:
+        raise KitError(f"{unsaved[0]} has no file; write one with kit.save, and name that.")
+    names = copy_members([member.path for member in ensemble.members], folder)
+    members = [
+        {"file": names[m.path], "pulses": m.pulses, "draws": m.draws}
+        | {"lengths": m.lengths and m.lengths._asdict()}
+        for m in ensemble.members
+    ]
+    combiner = ensemble.combiner
+    record = {
+        "members": members,
+        "weights": ensemble.weights,
+        "rotations": ensemble.rotations,
+        "radius": ensemble.radius and ensemble.radius._asdict(),
+        "combiner": combiner and {type(combiner).__name__.lower(): asdict(combiner)},
+        "fitted_on": ensemble.fitted_on and asdict(ensemble.fitted_on),
+    }
+    write_index(folder, "icecube", record | further)
+
+
+def model_files(paths: PathLike | Iterable[PathLike], setting: str = "max_pulses") -> list[Path]:
+    """These files, and in these folders the models whose inputs have that `setting`; each once."""
+    found = []
+    for path in map(as_path, [paths] if isinstance(paths, str | HasPath) else paths):
+        inside = sorted(path.glob("*.safetensors"))
+        found += [file for file in inside if is_member(file, setting)] if path.is_dir() else [path]
+    if not found:
+        raise KitError("There are no model files to blend.")
+    return list(dict.fromkeys(found))
+
+
+def is_member(path: Path, setting: str = "max_pulses") -> bool:
+    """Is a file that was found, not named, a model of this track? If not, say so."""
+    from kit.models.files import read_header
+
+    if LITTER.fullmatch(path.name):
+        return False
+    try:
+        if setting not in read_header(path).get("inputs", ()):
+            raise KitError(f"{path} is a model for other data.")
+    except KitError as error:
+        announce(f"Passed over: {error}")
+        return False
+    return True
+
+
+def read_index(path: Path, kind: str, parse: Callable[[dict[str, Any], Path], Parsed]) -> Parsed:
+    """Parse a folder's index. Whatever goes wrong becomes a message that names the file."""
+    path = path / INDEX if path.is_dir() else path
+    if not path.is_file():
+        raise KitError(f"{path} is missing. Name one model file, or blend several first.")
+    try:
+        record = json.loads(path.read_bytes())
+        if (version := int(record["format"])) > FORMAT:
+            raise KitError(f"its format is {version} and this kit reads {FORMAT}; upgrade the kit.")
+        if (found := record.get("kind", "icecube")) != kind:
+            raise KitError(f"it lists {found} models, and this command needs {kind} ones.")
+        return parse(record, path.parent)
+    except KitError as error:
+        raise KitError(f"{path}: {error}") from error
+    except KeyError as error:
+        raise KitError(f"{path} lacks the entry {error}.") from error
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise KitError(f"{path} is not a valid ensemble file: {error}.") from error
+
+
+def write_index(folder: Path, kind: str, record: dict[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT, "kind": kind, **record}, indent=1)
+    (folder / INDEX).write_text(text + "\n")
+
+
+def member_file(folder: Path, name: str) -> Path:
+    if Path(name).name != name or "\\" in name:
+        raise KitError(f"the member {name!r} must be a file in the ensemble's own folder.")
+    return folder / name
+
+
+def copy_members(paths: Iterable[Path], folder: Path) -> dict[Path, str]:
+    """Copy the files in, under names that an upload to Kaggle leaves alone."""
+    names: dict[Path, str] = {}
+    for path in dict.fromkeys(paths):
+        stem = "".join(c if c.isascii() and (c.isalnum() or c in "-_") else "_" for c in path.stem)
+        while (folder / f"{stem}.safetensors").exists():
+            stem += f"-{len(names) + 1}"
+        names[path] = f"{stem}.safetensors"
+        shutil.copyfile(path, folder / names[path])
+    return names

@@ -1,0 +1,1 @@
+"""The winners' networks, and the conversion of their checkpoints."""

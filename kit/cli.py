@@ -17,16 +17,9 @@ from typer import Argument, Option
 import kit
 from kit.errors import KitError
 
-
-def _import_code(files: list[Path] | None) -> list[Path] | None:
-    for file in files or []:
-        kit.import_code(file)
-    return files
-
-
 Data = Annotated[Path | None, Option(help="The competition's folder. Default: found or simulated.")]
 Weights = Annotated[str | None, Option(help="A model, an ensemble or 'linefit'. Default: shipped.")]
-Code = Annotated[list[Path] | None, Option(help="Your own models' module.", callback=_import_code)]
+Code = Annotated[list[Path] | None, Option(help="A module that registers your model or features.")]
 Precision = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Seed = Annotated[int, Option(help="Seeds the random choices.")]
@@ -68,6 +61,8 @@ def _change(text: str) -> tuple[str, Any]:
 
 def _passed_on(options: dict[str, Any]) -> dict[str, Any]:
     """A command's options have the names of the library call's arguments, but for these three."""
+    for file in options.get("code") or []:
+        kit.import_code(file)
     return {k: v for k, v in options.items() if k not in ("code", "as_json", "changes")}
 
 
@@ -210,7 +205,8 @@ def bundle(
     code: Code = None,
 ) -> None:
     """Pack the kit, the weights and the offline notebook for upload to Kaggle."""
-    print(kit.bundle(folder, owner, weights, lessons=lessons, attach=attach or [], code=code or []))
+    attach = attach or []
+    print(kit.bundle(**_passed_on(locals()), code=code or []))
 
 
 def main() -> None:

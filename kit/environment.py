@@ -32,6 +32,7 @@ COMPETITION_SLUG = "icecube-neutrinos-in-deep-ice"
 SEARCH_DEPTH = 5
 DRIVE = Path("/content/drive/MyDrive")
 CPU_TOKENS, GPU_TOKENS = 4_096, 32_768
+LARGE = 700_000  # weights, from which a model's matrix products take most of a CPU's time
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -198,24 +199,35 @@ def autocast(device: "torch.device", dtype: "torch.dtype") -> "torch.autocast":
     return torch.autocast(device.type, dtype if half else None, enabled=half)
 
 
-@contextmanager
-def true_float32(device: "torch.device") -> Iterator[None]:
-    """By default cuDNN keeps only 10 bits of a float32 LSTM's numbers. Not within this block."""
-    from torch.backends import cudnn
+def workers(devices: "list[torch.device]") -> "list[torch.device]":
+    """Each GPU once, or the CPU once for each core: cores with a batch each never wait in turn."""
+    import torch
 
-    if device.type != "cuda":
-        yield
-        return
-    allowed, cudnn.allow_tf32 = cudnn.allow_tf32, False
+    return (
+        devices * min(torch.get_num_threads(), cores(), 4) if devices[0].type == "cpu" else devices
+    )
+
+
+@contextmanager
+def torch_settings(devices: "list[torch.device]") -> Iterator[None]:
+    """Within this block, workers divide the CPU's threads, and cuDNN keeps all bits of float32."""
+    import torch
+
+    threads, on_gpu = torch.get_num_threads(), devices[0].type == "cuda"
+    torch.set_num_threads(max(threads // len(devices), 1))
+    if tf32 := on_gpu and torch.backends.cudnn.allow_tf32:
+        torch.backends.cudnn.allow_tf32 = False
     try:
         yield
     finally:
-        cudnn.allow_tf32 = allowed
+        torch.set_num_threads(threads)
+        if tf32:
+            torch.backends.cudnn.allow_tf32 = True
 
 
 def token_budget(device: "torch.device", model: Any) -> int:
     """Pulses per batch: a GPU wants to be kept busy, and a CPU wants them to stay in its cache."""
-    large = sum(parameter.numel() for parameter in model.parameters()) > 700_000
+    large = sum(parameter.numel() for parameter in model.parameters()) >= LARGE
     on_cpu = int(CPU_TOKENS * model.batch_scale / (4 if large else 1))
     return on_cpu if device.type == "cpu" else GPU_TOKENS
 

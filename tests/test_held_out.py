@@ -96,6 +96,7 @@ def test_a_model_from_a_loop_of_ones_own_has_an_unknown_history(members, data, t
         "unknown" in kit.evaluate(data, path).notes[0]
         and "unknown" in kit.Lab(path, data).warnings[0]
     )
+    assert "was trained on these" in kit.evaluate(data, path, [1]).notes[0]
     assert "unknown" in kit.evaluate(data, train(data, tmp_path / "m", init=path)).notes[0]
 
 

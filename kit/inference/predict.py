@@ -45,7 +45,7 @@ class Stall(Exception):
 
 
 class Replicas:
-    """A model with a copy on each device, to answer batches of any kind."""
+    """A model with a copy on each device, and a thread for each GPU or core, to answer batches."""
 
     def __init__(
         self,
@@ -55,9 +55,11 @@ class Replicas:
         tokens: int | None = None,
     ) -> None:
         require_positive(tokens=tokens)
-        self.model, self.precision, self.devices = model, precision, choose_devices(device)
+        self.model, self.precision = model, precision
+        self.devices = environment.workers(choose_devices(device))
         choose_precision(precision, self.devices[0])
-        self.tokens = tokens or environment.token_budget(self.devices[0], model)
+        shared = 2 if self.devices.count(self.devices[0]) > 1 else 1  # cores also share a cache
+        self.tokens = tokens or environment.token_budget(self.devices[0], model) // shared
         self.paces: deque[float] = deque(maxlen=25)  # recent batches' seconds per token
         self._copies: dict[torch.device, Model] = {}
         self._threads: list[threading.Thread] = []
@@ -100,13 +102,13 @@ class Replicas:
 
         # A CUDA error spoils its device for every later member, which then has to use another.
         self.devices = [d for d in self.devices if not environment.device_fault(d)]
-        self.devices = self.devices or choose_devices("cpu")
+        self.devices = self.devices or environment.workers(choose_devices("cpu"))
         self._threads = [
             threading.Thread(target=serve, args=pair, daemon=True)
             for pair in enumerate(self.devices)
         ]
         try:
-            with environment.true_float32(self.devices[0]):
+            with environment.torch_settings(self.devices):
                 for thread in self._threads:
                     thread.start()
                 while alive := [thread for thread in self._threads if thread.is_alive()]:

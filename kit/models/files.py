@@ -110,7 +110,7 @@ def load(path: PathLike, input_type: type | None = Inputs) -> Model:
             model = create(header["architecture"], inputs, header["arguments"], most)
         model.load_state_dict(tensors)
         model.card, model.card_checksum = dict(header["card"]), model.checksum()
-        if not model.trained_on and "trained_on" not in model.card:
+        if not (model.trained_on or model.card):
             model.card["history_unknown"] = True
         model.detector = header.get("detector", ICECUBE)
         if model.detector not in (None, ICECUBE):

@@ -76,7 +76,7 @@ def fit(
             raise KitError(f"Another run is training {out} now; choose another --out.") from None
         checkpoint = find_checkpoint(out, resume)
         gpus = [ranks.device] if ranks.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), environment.true_float32(ranks.device):
+        with torch.random.fork_rng(gpus), environment.torch_settings([ranks.device]):
             trainer = Trainer(start, data, loss, out, ranks, **options)
             trainer.run(checkpoint, minutes)
         ranks.follow(0)  # the others wait for the file
@@ -115,6 +115,8 @@ class Trainer:
         self.optimizers = make_optimizers(self.model, self.settings.optimizer, rate, decay)
         self.peak_rates = [float(group["lr"]) for group in self.groups]
         self.dtype = choose_precision(precision, self.device)
+        if precision == "auto" and self.device.type == "cpu" and self.size < environment.LARGE:
+            self.dtype = torch.float32  # a small model's backward pass gains nothing from bfloat16
         # Under any autocast, cuDNN runs an LSTM in float16, where unscaled gradients vanish.
         on_gpu = self.device.type == "cuda"
         scaled = self.dtype != torch.float32 if on_gpu else self.dtype == torch.float16

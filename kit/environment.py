@@ -112,14 +112,14 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> lis
 
 
 def ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int = 1
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = 1, depth: int = 1
 ) -> Generator[Result, None, None]:
-    """`map`, with the next `threads` results being computed while the caller uses this one."""
+    """`map`, with the next `depth` results being computed while the caller uses this one."""
     pool, pending = ThreadPoolExecutor(threads), deque[Future[Result]]()
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > threads:
+            if len(pending) > depth:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

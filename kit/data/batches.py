@@ -21,6 +21,7 @@ from kit.environment import CPU_TOKENS, GPU_TOKENS, Device, ahead, builders, jit
 from kit.errors import KitError, announce, require_one_of, require_positive
 
 MOST_PADDING = 0.1  # of the budget; beyond it, starting another batch costs less
+AHEAD = 8  # batches or steps built in advance, so that a slow one does not hold up the device
 MOST_REPEATS = 1_000  # of one item in a pass over the data
 
 Augment = Callable[[Any, np.random.Generator], Any]
@@ -355,7 +356,10 @@ class Batches:
     def __iter__(self) -> Iterator[PulseBatch]:
         first, self.passes = self.passes * len(self.parts), self.passes + 1
         plans = shuffled(self.parts, self.tokens, self.seed, (first, 0), first + len(self.parts))
-        with closing(plans), closing(ahead(lambda plan: plan.build(), plans, builders())) as built:
+        with (
+            closing(plans),
+            closing(ahead(lambda plan: plan.build(), plans, builders(), AHEAD)) as built,
+        ):
             yield from (batch.to(self.device) for batch in built)
 
 

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from tqdm import tqdm
 
 from kit import environment
-from kit.data.batches import Batch, Part, Plan, shuffled
+from kit.data.batches import AHEAD, Batch, Part, Plan, shuffled
 from kit.environment import ahead, autocast, choose_precision
 from kit.errors import KitError
 from kit.files import PathLike, keep_copy, lock, run_folder
@@ -182,7 +182,7 @@ class Trainer:
 
         tokens, seed = progress.resolved["tokens"], self.settings.seed
         with closing(shuffled(self.data.parts, tokens, seed, progress.position)) as plans:
-            yield from ahead(build, grouped(plans), environment.builders())
+            yield from ahead(build, grouped(plans), environment.builders(), AHEAD)
 
     def loop(self, steps: Iterator[tuple[list[Plan], list[Batch]]], seconds: float) -> None:
         progress, settings, ranks, losses = self.progress, self.settings, self.ranks, []

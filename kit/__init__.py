@@ -81,7 +81,8 @@ else:
             raise AttributeError(f"module 'kit' has no attribute {name!r}")
         for module, names in _MODULES.items():
             if name in names:
-                return getattr(importlib.import_module(f"kit.{module}"), name)
+                globals()[name] = getattr(importlib.import_module(f"kit.{module}"), name)
+                return globals()[name]
         return importlib.import_module(f"kit.{name}")
 
 

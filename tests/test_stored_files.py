@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from conftest import make_events
 
 import kit
@@ -40,6 +41,12 @@ def test_stored_models_and_their_ensemble_predict_as_they_did():
 def test_a_stored_model_of_fitted_features_predicts_as_it_did():
     found = kit.predict(kit.load(FOLDER / "fitted/model.safetensors"), TRACKS, **EXACT)
     np.testing.assert_allclose(found, expected("fitted/expected.csv"), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["icemix", "pointnet"])
+def test_the_other_stored_networks_predict_as_they_did(name):
+    found = kit.predict(FOLDER / f"others/{name}.safetensors", EVENTS, **EXACT)
+    np.testing.assert_allclose(found, expected(f"others/{name}.csv"), atol=1e-4)
 
 
 def test_a_stored_rna_ensemble_predicts_as_it_did():

@@ -26,7 +26,8 @@ TIME_LIMIT = 8.5 * 3600
 HEADER = "event_id,azimuth,zenith"
 SMALL_TEST_SET = 100  # events; with fewer, as before Kaggle's scoring run, members get a trial
 # The share of the competition's events that have up to so many pulses.
-PULSE_QUANTILES = {0: 25, 0.1: 40, 0.5: 63, 0.75: 89, 0.9: 144, 0.95: 219, 0.99: 1_130, 1: 9_000}
+SHARES = (0, 0.1, 0.5, 0.75, 0.9, 0.95, 0.99, 1)
+PULSES = (25, 40, 63, 89, 144, 219, 1_130, 9_000)
 
 
 @dataclass
@@ -120,7 +121,7 @@ def submit(
 
     # What is kept back for writing the file and leaving: generous, and capped for long limits.
     end = began + time_limit - (1.5 + 3e-6 * len(ids) + min(0.01 * time_limit, 120))
-    later, reading_seconds, unreadable, known = sum(sizes.values()), 0.0, [], len(data.notes)
+    later, reading_seconds, unreadable, known = sum(sizes.values()), 0.0, {}, len(data.notes)
     sample = None
     # The largest file goes first, so that start-up does not use up a small file's share.
     for batch in progress_bar(sorted(sizes, key=lambda batch: -sizes[batch]), unit="file"):
@@ -128,7 +129,7 @@ def submit(
         try:
             events = _read(data, batch)
         except KitError as error:
-            unreadable.append(f"{error} Its {sizes[batch]:,} events got a fixed guess.")
+            unreadable[str(error)] = sizes[batch]
             predictor.guessed_rows += sizes[batch]
             continue
         reading_seconds += (taken := time.monotonic() - before)
@@ -141,7 +142,7 @@ def submit(
         vectors[rows[rows >= 0]] = found.vectors[rows >= 0]
         del events, found
     if unreadable and sample is None:
-        raise KitError(f"No test file can be read. {unreadable[0].rsplit(' Its ', 1)[0]}")
+        raise KitError(f"No test file can be read. {next(iter(unreadable))}")
     write_submission(out, ids, vectors)
 
     failures, pace = [], None
@@ -150,21 +151,19 @@ def submit(
             failures = predictor.problems
         elif not any(tally.dropped for tally in predictor.tallies):
             failures = _trial(ensemble, sample, end, options)
-            pace = (
-                None if failures else seconds_per_million(ensemble, data.geometry, end, **options)
-            )
+            if not failures:
+                pace = seconds_per_million(ensemble, data.geometry, end, **options)
+    lost = [f"{error} Its {n:,} events got a fixed guess." for error, n in unreadable.items()]
     report = Report(
         path=str(out), data=str(data), simulated=data.simulated, events=len(ids), files=len(sizes),
-        problems=[*unreadable, *data.notes[known:], *predictor.problems], members=predictor.tallies,
+        problems=[*lost, *data.notes[known:], *predictor.problems], members=predictor.tallies,
         line_fit_rows=predictor.line_fit_rows, guessed_rows=predictor.guessed_rows,
         reading_seconds=reading_seconds, seconds=time.monotonic() - began, time_limit=time_limit,
         seconds_per_million=pace,
     )  # fmt: skip
     if failures:
         announce(str(report))
-        raise KitError(
-            f"{out} is written, but a member is not fit to be scored. {' '.join(failures)}"
-        )
+        raise KitError(f"{out} is written, but a member has failed. {' '.join(failures)}")
     return report
 
 
@@ -205,9 +204,7 @@ def seconds_per_million(
     predictor, count = Predictor(ensemble, **options), 50
     while True:
         shares = (np.arange(count) + 0.5) / count
-        sizes = np.exp(
-            np.interp(shares, list(PULSE_QUANTILES), np.log(list(PULSE_QUANTILES.values())))
-        )
+        sizes = np.exp(np.interp(shares, SHARES, np.log(PULSES)))
         events, began = _made_up(sizes.astype(int), geometry, noise=35), time.monotonic()
         predictor.answer(events, deadline)
         if any(t.dropped or t.extra_views_dropped for t in predictor.tallies):
@@ -222,9 +219,8 @@ def _made_up(counts: np.ndarray, geometry: Geometry, noise: int) -> Events:
     rng, offsets = np.random.default_rng(0), to_offsets(counts)
     place = np.arange(offsets[-1]) - offsets[:-1].repeat(counts)
     auxiliary = place >= np.maximum(counts - noise, 8).repeat(counts)
-    lit = place ** (0.85 if noise else 1) + rng.integers(len(geometry), size=len(counts)).repeat(
-        counts
-    )
+    first = rng.integers(len(geometry), size=len(counts)).repeat(counts)
+    lit = first + (place**0.85 if noise else place)  # a real event has several pulses to a sensor
     sensor = np.where(auxiliary, rng.integers(len(geometry), size=len(place)), lit.astype(int))
     times = np.where(auxiliary, rng.integers(6_000, 16_000, len(place)), 9_875 + 30 * place**0.7)
     pulses = sensor % len(geometry), times, rng.uniform(0.5, 2, len(place)), auxiliary

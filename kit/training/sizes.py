@@ -19,7 +19,7 @@ def fitting_tokens(
     model: Model, loss: Callable, part: Part, memory: int, device: torch.device
 ) -> int:
     """How many tokens of the longest items can be trained on at once, in this much memory."""
-    model, kept, totals = copy.deepcopy(model), {}, []
+    model, kept, totals = copy.deepcopy(model).to(device), {}, []
 
     def count(tensor: Tensor) -> Tensor:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from tqdm import tqdm
 
 from kit import environment
 from kit.data.batches import AHEAD, Batch, Part, Plan, shuffled
-from kit.environment import ahead, autocast, choose_precision
+from kit.environment import ahead, autocast, choose_precision, progress_bar
 from kit.errors import KitError
 from kit.files import PathLike, keep_copy, lock, run_folder
 from kit.models.files import describe, read_header, write_model
@@ -86,27 +87,27 @@ def fit(
         return run
 
 
+@dataclass
 class Trainer:
-    """One run. `loss(model, batch)` gives a loss for each item of the batch."""
+    """One run."""
 
-    def __init__(
-        self,
-        start: Start,
-        data: TrainingData,
-        loss: Callable[[Any, Any], Tensor],
-        out: Path,
-        ranks: Ranks,
-        precision: str = "auto",
-        callback: Callable[[dict[str, float]], object] | None = None,
-        quiet: bool = False,
-    ) -> None:
-        self.start, self.data, self.loss, self.out, self.ranks = start, data, loss, out, ranks
-        self.precision, self.callback, self.quiet = precision, callback, quiet or not ranks.leads
-        self.settings, self.device = start.settings, ranks.device
+    start: Start
+    data: TrainingData
+    loss: Callable[[Any, Any], Tensor]  # of a model and a batch, for each item
+    out: Path
+    ranks: Ranks
+    precision: str = "auto"
+    callback: Callable[[dict[str, float]], object] | None = None
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        start, data, precision = self.start, self.data, self.precision
+        self.settings, self.device = start.settings, self.ranks.device
+        self.quiet = self.quiet or not self.ranks.leads
         self.size = sum(parameter.numel() for parameter in start.model.parameters())
         self.card = start.model.card | data.card
+        self.average = copy.deepcopy(start.model).to(self.device).eval().requires_grad_(False)
         self.model = start.model.to(self.device).train()
-        self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         # The entries of each parameter that a grown model's parent did not have.
         fresh = start.growth.fresh if start.growth else {}
@@ -138,9 +139,8 @@ class Trainer:
 
     def run(self, checkpoint: Path | None, minutes: float | None) -> None:
         folder, precision = run_folder(self.out), str(self.dtype).removeprefix("torch.")
-        self.say(
-            f"Training {self.start.name} ({self.size:,} weights) on {self.device} in {precision}."
-        )
+        name = f"{self.start.name} ({self.size:,} weights)"
+        self.say(f"Training {name} on {self.device} in {precision}.")
         for note in self.data.notes if self.ranks.leads else []:
             if note.startswith("WARNING") or not self.quiet:
                 print(note)
@@ -189,10 +189,8 @@ class Trainer:
         plans, batches = next(steps)  # the clock starts once numba has compiled and a file is read
         began, earlier, now, validating = time.monotonic(), progress.seconds, 0.0, 0.0
         due, on_drive = float(CHECKPOINT_SECONDS), self.out.is_relative_to(environment.DRIVE.parent)
-        layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
-        with environment.progress_bar(
-            total=1, initial=progress.share, bar_format=layout, hidden=self.quiet
-        ) as bar:
+        look: Any = {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"}
+        with progress_bar(total=1, initial=progress.share, hidden=self.quiet, **look) as bar:
             while True:
                 before, share = time.monotonic() - began, progress.share
                 items = sum(plan.items for plan in plans)
@@ -338,9 +336,8 @@ class Trainer:
             return int(self.progress.share * marks + 1e-9) > int(before * marks + 1e-9)
 
         if passed() and "validation" not in self.progress.resolved:
-            self.progress.resolved |= self.validation_sizes(
-                self.progress.events / self.progress.share
-            )
+            in_all = self.progress.events / self.progress.share
+            self.progress.resolved |= self.validation_sizes(in_all)
         return passed()
 
     def validation_sizes(self, trained: float) -> dict[str, int]:
@@ -356,17 +353,15 @@ class Trainer:
 
     def score(self) -> float:
         torch.cuda.empty_cache()  # another thread's first product needs memory outside torch's own
-        return self.data.score(
-            self.average, self.held_out, precision=self.precision, device=self.device
-        )
+        options = {"precision": self.precision, "device": self.device}
+        return self.data.score(self.average, self.held_out, **options)
 
     def validate(self) -> None:
         progress = self.progress
         score = self.ranks.follow(self.score() if self.ranks.leads else 0)
         if score < min(progress.scores, default=math.inf):
-            progress.best = {
-                n: t.to("cpu", copy=True) for n, t in self.average.state_dict().items()
-            }
+            weights = self.average.state_dict()
+            progress.best = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
         row = {"step": progress.step, "events": progress.events, "minutes": progress.seconds / 60}
         row |= {"learning_rate": self.groups[0]["lr"], "loss": progress.loss, "score": score}
         progress.history.append(row)
@@ -408,14 +403,11 @@ class Trainer:
         latest = self.score() if self.progress.share < 1 else math.inf
         earlier = read_header(self.out)["card"] if self.out.exists() else {}
         same_run = resumed and earlier.get("settings") == self.settings.record()
+        continues = same_run and not earlier["finished"]  # then the earlier file is only a stage
         weights = self.average.state_dict() if latest < best else self.progress.best
-        self.write(
-            self.out, weights, min(latest, best), keep_old=not same_run or earlier["finished"]
-        )
+        self.write(self.out, weights, min(latest, best), keep_old=not continues)
 
-    def write(
-        self, path: Path, weights: dict[str, Tensor], score: float, keep_old: bool = False
-    ) -> None:
+    def write(self, path: Path, weights: dict, score: float, keep_old: bool = False) -> None:
         card = self.card | {"recipe": self.start.name, "settings": self.settings.record()}
         card["validation"] = {"score": score, **self.data.describe(self.held_out)}
         card |= {"history": self.progress.history, "step": self.progress.step}

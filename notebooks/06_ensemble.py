@@ -162,8 +162,9 @@ print([member.name for member in quick.members], f"{kit.score(lab.mixed(quick), 
 # ## Save it, and look past the mean
 #
 # The saved folder also holds refitted weights for each smaller set of members, in case a time limit
-# forces some out. Lesson 7 finds it by itself. As a test of robustness, we also score it with 5 ns
-# of noise on every pulse's time, as the competition's hosts did.
+# forces some out. Had the blend lost to its best member, the kit would save that member alone.
+# Lesson 7 finds the folder by itself. As a test of robustness, we also score it with 5 ns of noise
+# on every pulse's time, as the competition's hosts did.
 
 # %%
 folder = kit.save_ensemble(lab.ensemble(METHOD, KEEP), kit.runs_folder() / "ensemble")

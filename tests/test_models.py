@@ -198,6 +198,8 @@ def test_an_exported_network_answers_another_batch(name):
     shapes = [sizes, {0: Dim.AUTO}] if name == "rna" else [sizes, {0: Dim.AUTO}, {0: Dim.AUTO}]
     shapes += [] if name == "rna" else [{}]  # the meta columns, of which there are none
     program = torch.export.export(model, (example,), dynamic_shapes=(shapes,), strict=False)
+    if torch.__version__ < "2.7":
+        pytest.skip("this torch exports a program that takes a dataclass, but cannot run it")
     torch.testing.assert_close(program.module()(other), model(other))
 
 

@@ -69,7 +69,7 @@ class Selection:
         sample = np.frombuffer(base64.b64decode(learnt.sample), "<u8")
         for batch_id in self.batches:
             meta = data.meta("train", batch_id)
-            found = meta["event_id"][np.isin(_fingerprints(meta), sample)]
+            found = meta["event_id"][np.isin(_fingerprints(meta), sample, kind="sort")]
             if self.holds(found).any() or (len(found) and set(self.tenths) & set(learnt.tenths)):
                 return True
         return False

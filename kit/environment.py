@@ -213,10 +213,11 @@ def torch_settings(devices: "list[torch.device]") -> Iterator[None]:
     """Within this block, workers divide the CPU's threads, and cuDNN keeps all bits of float32."""
     import torch
 
-    threads, on_gpu = torch.get_num_threads(), devices[0].type == "cuda"
+    threads, tf32 = torch.get_num_threads(), False
     torch.set_num_threads(max(threads // len(devices), 1))
-    if tf32 := on_gpu and torch.backends.cudnn.allow_tf32:
-        torch.backends.cudnn.allow_tf32 = False
+    with suppress(RuntimeError):  # the user has chosen through torch's newer flags
+        if tf32 := devices[0].type == "cuda" and torch.backends.cudnn.allow_tf32:
+            torch.backends.cudnn.allow_tf32 = False
     try:
         yield
     finally:

@@ -7,11 +7,12 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -33,6 +34,10 @@ def as_path(path: object) -> Path:
         remedy = " `kit.save(model, path)` writes one." if hasattr(path, "state_dict") else ""
         raise KitError(f"Give the path of a file or folder, not {path!r:.80}.{remedy}")
     return Path(path).expanduser().absolute()
+
+
+def one_or_many(paths: Any) -> list[Any]:
+    return list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
 
 
 def packaged(name: str) -> Path:

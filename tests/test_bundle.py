@@ -115,6 +115,8 @@ def test_strays_neither_run_nor_decide_what_is_submitted(runs, data):
     shutil.copy(kit.shipped_weights() / "rna/sequence.safetensors", runs)
     (runs / "._gnn.safetensors").write_bytes(bytes(4096))
     (runs / "plot.py").write_text("raise SystemExit")
+    (runs / "ensemble").mkdir()
+    (runs / "ensemble/ensemble.json").write_text('{"models": ["trees"]}')
     assert kit.gather_weights() == kit.shipped_weights()
     assert kit.gather_weights(weights="linefit") == "linefit"
     with pytest.raises(kit.KitError, match="path"):

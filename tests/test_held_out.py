@@ -49,7 +49,8 @@ def test_an_unrelated_folder_is_scored_whole_and_in_peace(real, tmp_path):
 def test_a_run_does_not_resume_on_other_data(real, tmp_path):
     train(real, tmp_path / "m", minutes=1e-9)
     others = [other_data(tmp_path / "events", 400, file_events=100)]
-    others += [shutil.copytree(real, tmp_path / name) for name in ("pulses", "geometry")]
+    others += [shutil.copytree(real, tmp_path / name) for name in ("pulses", "geometry", "charges")]
+    edit(others[3] / "train/batch_1.parquet", lambda f: f.assign(charge=2 * f.charge))
     edit(others[1] / "train/batch_1.parquet", lambda f: f[f.charge > 0.5])
     path = others[2] / "sensor_geometry.csv"
     pd.read_csv(path).eval("z = z * 1.01").to_csv(path)
@@ -119,8 +120,9 @@ def test_a_blend_that_loses_to_its_best_member_is_not_written(data, tmp_path, ca
 
     leaky = kit.save(kit.build("knows-the-fitting-batch", features="by-heart"), tmp_path / "leaky")
     sound = kit.shipped_weights() / "lstm.safetensors"
-    kit.blend([leaky, sound], data, out=tmp_path / "b", caps=[64])
-    assert [m.name for m in kit.load_ensemble(tmp_path / "b").members] == ["lstm @ 64"]
+    for keep in (1, 2):
+        kit.blend([leaky, sound], data, out=tmp_path / "b", caps=[64], keep=keep)
+        assert [m.name for m in kit.load_ensemble(tmp_path / "b").members] == ["lstm @ 64"]
     assert "loses to its best member" in capsys.readouterr().out
 
 

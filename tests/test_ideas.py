@@ -129,6 +129,11 @@ def test_a_student_learns_its_teachers_answers_and_inherits_its_history(
     assert "was trained on these" in kit.evaluate(copy, tmp_path / "m", [2]).notes[0]
 
 
+def test_the_line_fit_teaches_unit_vectors(data, tmp_path):
+    batch = seen_in_one_pass(data, tmp_path / "m", teacher="linefit")[0]
+    np.testing.assert_allclose(batch.direction.norm(dim=1), 1, atol=1e-5)
+
+
 @pytest.mark.parametrize("selection", ["uniform", "first-light"])
 def test_registered_features_stay_with_their_pulses(events, selection):
     kit.register_features("ids", ["id", "minus"], "published")(

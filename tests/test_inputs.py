@@ -74,6 +74,8 @@ OTHER = {
     "x and y swapped": (lambda e: moved(e, lambda xyz: xyz[:, [1, 0, 2]]), "learnt on IceCube"),
     "microseconds": (lambda e: replace(e, time=e.time / 1e3), "nanoseconds"),
     "seconds": (lambda e: replace(e, time=e.time / 1e9), "nanoseconds"),
+    "tens of ns": (lambda e: replace(e, time=e.time / 10), "nanoseconds"),
+    "picoseconds": (lambda e: replace(e, time=e.time.astype(int) * 1000), "nanoseconds"),
     "tenths of ns": (lambda e: replace(e, time=e.time * 10), "nanoseconds"),
     "one event in microseconds": (lambda e: replace(e[0], time=e[0].time / 1e3), "nanoseconds"),
     "another unit of charge": (lambda e: replace(e, charge=e.charge * 1000), "photoelectrons"),
@@ -96,6 +98,24 @@ def test_a_folder_in_another_unit_is_refused_by_every_command(real, tmp_path):
     ):
         with pytest.raises(kit.KitError, match=r"batch_\d+\.parquet.*nanoseconds"):
             call()
+
+
+def test_files_may_number_their_sensors_from_one(copy, events):
+    path = copy / "sensor_geometry.csv"
+    pd.read_csv(path).eval("sensor_id = sensor_id + 1").to_csv(path)
+    edit(copy / "train/batch_1.parquet", lambda frame: frame.eval("sensor_id = sensor_id + 1"))
+    assert kit.open_data(copy).batch("train", 1).to_frame().equals(events.to_frame())
+    with pytest.raises(kit.KitError, match="sensor_id 0 is not"):
+        kit.open_data(copy).batch("train", 2)
+
+
+def test_a_model_from_a_loop_of_ones_own_is_icecubes_unless_told(events):
+    model, in_feet = kit.build("lstm-small"), moved(events[:5], lambda xyz: xyz / 0.3048)
+    model.head.out.bias.data += 1
+    with pytest.raises(kit.KitError, match=r"IceCube.*model\.detector"):
+        kit.predict(model, in_feet)
+    model.detector = in_feet.geometry.detector
+    assert np.isfinite(kit.predict(model, in_feet)).all()
 
 
 def test_fine_tuning_takes_a_model_to_another_detector(members, data, events, tmp_path):
@@ -160,6 +180,7 @@ def test_events_sort_their_pulses_and_leave_the_given_arrays_alone(events):
         ("time", lambda x: x * np.nan, "NaN"),
         ("time", lambda x: x + np.float32(1e12), "rounded"),
         ("sensor", lambda x: x.astype(int) + 65_536, "not among"),
+        ("sensor", lambda x: x + 0.5, "whole numbers"),
         ("charge", lambda x: -x, "negative"),
         ("auxiliary", lambda x: x - 0.5, "true and false"),
         ("direction", lambda x: x[1:], "3-vector"),
@@ -199,10 +220,18 @@ def test_the_natural_calls_work_or_name_the_remedy(members, ensemble, data, even
         np.testing.assert_allclose(kit.predict(weights, some), np.mean(each, axis=0), atol=1e-3)
     assert kit.evaluate(data, model).score == kit.evaluate(data, members[0]).score
     assert len(kit.blend(str(members[0].parent), data, out=tmp_path / "b").lab.candidates) == 4
+    assert (
+        len(kit.compare(members[0])[0]) == 1 and len(kit.grow(members[0], layers=3)[0].layers) == 3
+    )
     for call, remedy in [
         (lambda: kit.evaluate(events), "kit.predict and kit.score"),
         (lambda: kit.predict(model, data), "open_data"),
         (lambda: kit.predict(events, model), "a model and then Events"),
+        (lambda: kit.blend(model, data, out=tmp_path / "c"), "kit.save"),
+        (lambda: kit.make_batch(events, model), "model.inputs"),
+        (lambda: kit.line_fit(data), "takes Events"),
+        (lambda: kit.train(model, data, out=tmp_path / "m", loss=torch.nn.MSELoss()), "lambda"),
+        (lambda: kit.train(model, data, out=tmp_path / "m", optimizer=torch.optim.SGD), "lambda"),
         (lambda: kit.open_data(data.file("train", 1)), "name the folder"),
         (lambda: kit.submit(data, "", tmp_path / "s.csv"), "Give the path"),
         (lambda: kit.blend([model], data, out=tmp_path / "c"), "Give the path"),

@@ -57,6 +57,16 @@ def test_the_only_copy_of_a_trained_model_is_kept(members, data, tmp_path):
     assert (tmp_path / "blend.previous/m.safetensors").read_bytes() == trained
 
 
+def test_a_loop_saves_over_its_own_epochs_but_no_other_model_does(tmp_path):
+    model, path = kit.build("lstm-small"), tmp_path / "m.safetensors"
+    for _ in range(3):
+        model.head.out.bias.data += 1
+        last = kit.save(model, path).read_bytes()
+    assert not (tmp_path / "m.run").exists()
+    kit.save(kit.build("lstm-small"), path)
+    assert list(contents(tmp_path / "m.run").values()) == [last]
+
+
 def test_two_runs_cannot_share_one_output(data, tmp_path):
     def second_run(record):
         with pytest.raises(kit.KitError, match="Another run is training"):

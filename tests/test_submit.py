@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -168,6 +169,35 @@ def test_a_member_that_raises_costs_only_that_batch(data, tmp_path):
     assert (vectors_in(tmp_path / "s.csv")[:, 1] > 0.7).all()
 
 
+def test_features_that_stall_hold_up_no_other_member(data, tmp_path, monkeypatch):
+    release = threading.Event()
+    kit.register_features("stalls", ["x"])(lambda events: events.charge * release.wait(100))
+    stuck, sound = Paced([1, 0, 0]), Paced([0, 1, 0])
+    stuck.inputs = kit.Inputs(32, 32, features="stalls")
+    kit.predict(sound, data.batch("test", 661))  # compiled before the watch starts
+    monkeypatch.setattr("kit.inference.predict.STALL_SECONDS", 2)
+    try:
+        report = kit.submit(data, team(stuck, sound), tmp_path / "s.csv")
+    finally:
+        release.set()
+    assert [member.answered for member in report.members] == [0, 1000]
+
+
+def test_a_device_that_an_error_has_spoilt_is_left_and_named(data, tmp_path, monkeypatch):
+    faults = []
+
+    class Spoils(Paced):
+        def forward(self, batch):
+            faults[:] = ["a device-side assert"]
+            raise RuntimeError(faults[0])
+
+    ensemble = team(Spoils([1, 0, 0]), Paced([0, 1, 0]))
+    monkeypatch.setattr("kit.environment.device_fault", lambda device: faults and faults.pop())
+    report = kit.submit(data, ensemble, tmp_path / "s.csv", device="cpu")
+    assert "had to leave cpu: a device-side assert" in str(report)
+    assert report.members[1].answered == 1000
+
+
 def test_an_overflow_is_tried_again_in_float32(events):
     class Overflows(kit.Model):
         def forward(self, batch):
@@ -247,7 +277,15 @@ def test_when_a_member_returns_nan_the_others_answer(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("column", "value"), [("charge", np.nan), ("charge", -1), ("time", np.inf), ("sensor_id", 9999)]
+    ("column", "value"),
+    [
+        ("charge", np.nan),
+        ("charge", -1),
+        ("time", np.inf),
+        ("time", 2**62),
+        ("time", 1e30),
+        ("sensor_id", 9999),
+    ],
 )
 def test_a_bad_pulse_costs_only_itself(copy, tmp_path, column, value):
     def with_bad_pulse(frame):
@@ -255,7 +293,9 @@ def test_a_bad_pulse_costs_only_itself(copy, tmp_path, column, value):
 
     kit.submit(copy, "linefit", tmp_path / "clean.csv")
     edit(copy / "test/batch_662.parquet", with_bad_pulse)
-    report = kit.submit(copy, "linefit", tmp_path / "s.csv")
+    folder = kit.open_data(copy)
+    for _ in range(2):
+        report = kit.submit(folder, "linefit", tmp_path / "s.csv")
     assert "batch_662.parquet has 1 unusable pulses" in str(report).splitlines()[0]
     assert (tmp_path / "s.csv").read_bytes() == (tmp_path / "clean.csv").read_bytes()
 

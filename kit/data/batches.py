@@ -104,6 +104,8 @@ def make_batch(
 ) -> PulseBatch:
     """The events `rows` (default: all) with at most `cap` pulses each (default: as in training)."""
     require_positive(cap=cap)
+    if not (isinstance(events, Events) and isinstance(inputs, Inputs)):
+        raise KitError("make_batch takes Events, and then a model's settings: model.inputs.")
     try:
         rows = pick(len(events), slice(None) if rows is None else rows)
     except IndexError as error:

@@ -122,6 +122,8 @@ def _valid_pulses(events: Events) -> dict[str, np.ndarray]:
     if not 0 <= sensor.min(initial=0) <= sensor.max(initial=0) < sensors:
         stray = sensor[~((sensor >= 0) & (sensor < sensors))][0]
         raise KitError(f"sensor_id {stray} is not among the geometry's {sensors:,}.")
+    if sensor.dtype.kind == "f" and (sensor % 1).any():
+        raise KitError("sensor_id must hold whole numbers.")
     if not 0 <= charge.min(initial=0) <= charge.max(initial=0) < np.inf:
         raise KitError("the column charge has negative, NaN or infinite values.")
     if auxiliary.dtype != bool and not np.isin(auxiliary, (0, 1)).all():
@@ -134,6 +136,10 @@ def _valid_pulses(events: Events) -> dict[str, np.ndarray]:
             raise KitError(f"times near {latest:.3g} were rounded by {time.dtype}; use integers.")
         starts = np.minimum.reduceat(time, offsets[:-1][counts > 0])
         given[1] = time - starts.repeat(counts[counts > 0])
+        if (longest := given[1].max()) > 16 * LATEST or given[1].min() < 0:
+            raise KitError(
+                f"an event lasts {longest:.3g}; are its times right, and in nanoseconds?"
+            )
 
     pulses = [np.ascontiguousarray(*pair) for pair in zip(given, PULSE_TYPES.values(), strict=True)]
     sensor, time, charge, _ = pulses
@@ -172,10 +178,13 @@ def checked(events: Events) -> tuple[Events, str | None]:
     starts, xyz = some.offsets[:-1], some.geometry.xyz[some.sensor]
     extents = (np.maximum.reduceat(xyz, starts) - np.minimum.reduceat(xyz, starts)).max(axis=1)
     durations = some.time[some.offsets[1:] - 1] - some.time[starts]
-    # An event lasts about three times as long as light takes to cross it.
-    slowness = np.median(durations * SPEED / extents.clip(min=300))
+    # An event lasts about three times as long as light takes to cross it, and never far less.
+    # The more events there are, the surer their median.
+    slowness = np.median(durations * SPEED / extents.clip(min=1))
     many = len(some) >= 3 and len(some.time) >= 200
-    if (slowness or many) and not 0.012 < slowness < (20 if many else 300):
+    least, most = (0.6, 12) if len(some) >= 10 else (0.012, 20 if many else 300)
+    too_slow = np.median(durations * SPEED / extents.clip(min=300)) > most
+    if too_slow or (slowness < least and (slowness or many)):
         raise KitError(
             f"a typical event is {np.median(extents):.4g} across and lasts "
             f"{np.median(durations):.4g}; times must be in nanoseconds, and positions in metres."

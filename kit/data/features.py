@@ -118,8 +118,9 @@ class Inputs:
         if not (found := align(events.geometry, detector or events.geometry.detector)):
             raise KitError(
                 f"The model learnt on {describe_detector(str(detector))}. This geometry is another:"
-                f" {describe_detector(events.geometry.detector)}. Check its unit and axes; or, for"
-                " another detector, fine-tune the model on its events."
+                f" {describe_detector(events.geometry.detector)}. Check its unit and axes, or"
+                " fine-tune the model on this detector's events. If it did learn on this one, set"
+                " model.detector = geometry.detector."
             )
         geometry, ids = found
         if geometry is not events.geometry:

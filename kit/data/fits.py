@@ -11,6 +11,7 @@ from kit.data.events import SPEED, Events
 from kit.data.geometry import Rule, coincident, make_rule
 from kit.directions import unit
 from kit.environment import in_threads, jit
+from kit.errors import KitError
 
 EVENTS_PER_TASK = 5_000
 CHARGE_WEIGHTED_SHARE = 0.58
@@ -39,6 +40,8 @@ def line_fit(events: Events, neighbours: bool = True) -> np.ndarray:
     uses any pulse that has a close neighbour in space and time, and blends a charge-weighted fit
     with an unweighted one. Where a selection gives no line, the next looser one is tried.
     """
+    if not isinstance(events, Events):
+        raise KitError('The line fit takes Events, such as open_data(folder).batch("test", 661).')
     return unit(line_fit_or_zero(events, neighbours)).astype(np.float32)
 
 

@@ -202,8 +202,10 @@ def _read_good_pulses(path: Path, geometry: Geometry) -> tuple[list[np.ndarray],
     with tables.reading(path):
         frame = pq.read_table(path, columns=names).to_pandas(ignore_metadata=True)
     frame = frame.apply(pd.to_numeric, errors="coerce")
-    good = frame.sensor_id.isin(range(len(geometry))) & frame.auxiliary.isin([0, 1])
-    good &= np.isfinite(frame.time) & frame.charge.between(0, np.finfo(np.float32).max)
+    known = range(len(geometry)) if geometry.file_ids is None else geometry.file_ids
+    good = frame.sensor_id.isin(known) & frame.auxiliary.isin([0, 1])
+    good &= (frame.time - frame.time.groupby(frame.event_id).transform("median")).abs() < LATEST
+    good &= frame.charge.between(0, np.finfo(np.float32).max)
     good &= frame.event_id.map(frame.event_id.value_counts()) <= MAX_PULSES
     if not good.any():
         raise KitError(f"{path} has no usable pulse.")
@@ -238,6 +240,10 @@ def _assemble(
     counts = np.append(counts, 0)  # position -1: an event without pulses
     offsets, index = gather_ranges((np.cumsum(counts) - counts)[run], counts[run])
     sensor, time, charge, auxiliary = (column[index] for column in pulses)
+    if geometry.file_ids is not None:
+        if (rows := positions(sensor, geometry.file_ids)).min(initial=0) < 0:
+            raise KitError(f"sensor_id {sensor[rows.argmin()]} is not in the geometry.")
+        sensor = rows
     return Events(event_id, offsets, sensor, time, charge, auxiliary, geometry, **labels)
 
 

@@ -25,6 +25,7 @@ class Geometry:
     """Sensor positions in metres, a row per sensor id."""
 
     xyz: np.ndarray
+    file_ids: np.ndarray | None = None  # each row's id in the files, if those do not count from 0
 
     def __len__(self) -> int:
         return len(self.xyz)
@@ -87,10 +88,10 @@ def read_geometry(path: PathLike) -> Geometry:
     refuse_duplicates(path, "sensor_id", ids)
     if not 0 < len(ids) <= MAX_SENSORS:
         raise KitError(f"{path} lists {len(ids):,} sensors; the kit takes 1 to {MAX_SENSORS:,}.")
-    missing = np.setdiff1d(np.arange(len(ids)), ids)
-    if len(missing):
-        raise KitError(f"{path}: sensor ids must count up from 0, but {missing[0]} is missing.")
-    return Geometry(np.stack([table[axis] for axis in "xyz"], axis=1)[np.argsort(ids)])
+    xyz, ids = np.stack([table[axis] for axis in "xyz"], axis=1)[np.argsort(ids)], np.sort(ids)
+    if ids[0] < 0 or ids[-1] > MAX_SENSORS:
+        raise KitError(f"{path}: sensor ids must be from 0 to {MAX_SENSORS:,}.")
+    return Geometry(xyz, None if ids[-1] == len(ids) - 1 else ids)
 
 
 @cache

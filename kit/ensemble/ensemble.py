@@ -7,7 +7,6 @@ import json
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
-from os import PathLike as HasPath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -16,7 +15,15 @@ import numpy as np
 from kit.data.splits import Selection
 from kit.directions import length, unit
 from kit.errors import KitError, announce
-from kit.files import LITTER, PathLike, as_path, output_folder, packaged, writing_folder
+from kit.files import (
+    LITTER,
+    PathLike,
+    as_path,
+    one_or_many,
+    output_folder,
+    packaged,
+    writing_folder,
+)
 
 if TYPE_CHECKING:  # the line fit is an ensemble too, and needs neither torch nor scipy
     from kit.ensemble.stacker import Stack, Vote
@@ -90,7 +97,8 @@ class Ensemble:
     @property
     def files(self) -> list[Path]:
         """Those that it may have been read from."""
-        return [file for m in self.members for file in (m.path, m.path.with_name(INDEX))]
+        paths = [member.path for member in self.members if member.path.is_absolute()]
+        return [file for path in paths for file in (path, path.with_name(INDEX))]
 
     @property
     def learners(self) -> dict[str, list[Selection | None]]:
@@ -231,7 +239,7 @@ def write_into(ensemble: Ensemble, folder: Path, **further: Any) -> None:
 def model_files(paths: PathLike | Iterable[PathLike], setting: str = "max_pulses") -> list[Path]:
     """These files, and in these folders the models whose inputs have that `setting`; each once."""
     found = []
-    for path in map(as_path, [paths] if isinstance(paths, str | HasPath) else paths):
+    for path in map(as_path, one_or_many(paths)):
         inside = sorted(path.glob("*.safetensors"))
         found += [file for file in inside if is_member(file, setting)] if path.is_dir() else [path]
     if not found:

@@ -227,7 +227,7 @@ class Lab:
         """The best `keep` candidates that fit into the time, mixed by `method`.
 
         Where the evidence is too thin for weights, it is their plain mean; and where the blend
-        loses to one of its members on the report batch, it is that member. Either is announced.
+        loses to a single candidate on the report batch, it is that one. Either is announced.
         """
         ensemble = self._fit(method, keep, seconds_per_million)
         if method != "mean" and len(ensemble.members) > 1:
@@ -237,9 +237,12 @@ class Lab:
             if len(self.truth["fit"]) < FEWEST_EVENTS or (extreme and gain < 2 * within):
                 print("The events are too few to tell these members' weights: taking the mean.")
                 ensemble = plain
-        alone = [
-            Ensemble([member], [[1.0]], rotations=self.rotations) for member in ensemble.members
+        usable = [
+            c
+            for c, s in zip(self.candidates, self.seconds, strict=True)
+            if s <= seconds_per_million
         ]
+        alone = [Ensemble([member], [[1.0]], rotations=self.rotations) for member in usable]
         best = min(alone, key=lambda single: self._errors(single).mean())
         if self._errors(ensemble).mean() > self._errors(best).mean():
             print(f"The blend loses to its best member: taking {best.members[0].name} alone.")

@@ -88,6 +88,7 @@ def evaluate(
     require_positive(events=events, time_noise=time_noise)
     data, ensemble = open_data(data, QUICK_EVENTS), load_ensemble(weights)
     target = output_file(per_event, data.path, *ensemble.files) if per_event else None
+    data.notes.clear()
     held = split(data, [seen for member in ensemble.members for seen in member.model.trained_on])
     selection = select(data, data.batch_ids("train") if batches is None else batches)
     # Of only one or two files, all events are scored, unless any were learnt from.

@@ -26,8 +26,12 @@ Checkpoints = Mapping[PathLike, dict[str, Any]] | Iterable[PathLike]
 
 def trained_models() -> list[Path]:
     """The models that earlier notebooks trained, here, on Drive or in an attached output."""
+    return _loadable(filter(is_member, find_in_runs("*.safetensors")))
+
+
+def _loadable(paths: Iterable[Path]) -> list[Path]:
     found = []
-    for path in filter(is_member, find_in_runs("*.safetensors")):
+    for path in paths:
         try:
             _import_code_for(path)
             load(path)
@@ -60,7 +64,8 @@ def gather_weights(
             raise KitError(
                 f"Several ensembles are attached; name one of {', '.join(map(str, found))}."
             )
-        if not found and (models := list(filter(_has_learnt, trained_models()))):
+        files = filter(is_member, [] if found else find_in_runs("*.safetensors"))
+        if models := _loadable(filter(_has_learnt, files)):
             print(f"Weights: the plain average of {', '.join(map(str, models))}.")
             return average(load_candidates(models, [MAX_CAP]))
         weights = found[0] if found else shipped_weights()
@@ -85,10 +90,11 @@ def _is_chosen(index: Path) -> bool:
     """Is this an ensemble for directions that somebody chose, and not a bundle's default?"""
     try:
         record = json.loads(index.read_bytes())
-        return record.get("kind", "icecube") == "icecube" and not record.get("default")
-    except (ValueError, AttributeError):
-        return True  # loading it will name the damage
-    except OSError:
+        ours = "format" in record and record.get("kind", "icecube") == "icecube"
+        return ours and not record.get("default")
+    except ValueError:
+        return any(index.parent.glob("*.safetensors"))  # then loading it will name the damage
+    except (OSError, AttributeError, TypeError):
         return False
 
 

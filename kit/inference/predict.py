@@ -47,6 +47,8 @@ class Stall(Exception):
 class Replicas:
     """A model with a copy on each device, and a thread for each GPU or core, to answer batches."""
 
+    errors = 0  # that any model has raised; a CUDA error spoils its device for all of them
+
     def __init__(
         self,
         model: "Model",
@@ -63,6 +65,8 @@ class Replicas:
         self.paces: deque[float] = deque(maxlen=25)  # recent batches' seconds per token
         self._copies: dict[torch.device, Model] = {}
         self._threads: list[threading.Thread] = []
+        self._errors_seen = Replicas.errors
+        self.lost: dict[torch.device, str] = {}  # devices that have stopped working, and how
 
     @property
     def busy(self) -> bool:
@@ -98,11 +102,11 @@ class Replicas:
                     self.paces.append((time.monotonic() - start) / int(built.lengths.sum()))
                 except BaseException as error:  # even SystemExit, from a user's model
                     results.append((rows, error))
+                    Replicas.errors += 1
                 del running[number]
 
-        # A CUDA error spoils its device for every later member, which then has to use another.
-        self.devices = [d for d in self.devices if not environment.device_fault(d)]
-        self.devices = self.devices or environment.workers(choose_devices("cpu"))
+        if Replicas.errors > self._errors_seen:
+            self._leave_spoilt_devices()
         self._threads = [
             threading.Thread(target=serve, args=pair, daemon=True)
             for pair in enumerate(self.devices)
@@ -121,6 +125,16 @@ class Replicas:
         finally:
             stop.set()
         return results
+
+    def _leave_spoilt_devices(self) -> None:
+        self._errors_seen = Replicas.errors
+        for device in set(self.devices):
+            if (fault := environment.device_fault(device)) and "out of memory" not in fault:
+                self.lost[device] = fault
+        self.devices = [device for device in self.devices if device not in self.lost]
+        if not self.devices:
+            self.devices = environment.workers(choose_devices("cpu"))
+            self.tokens = environment.token_budget(self.devices[0], self.model)
 
     def _forward(self, batch: "Batch", device: "torch.device", exact: bool = False) -> np.ndarray:
         """Too large a batch is halved, and an item that overflows is tried again in float32."""
@@ -142,8 +156,9 @@ class Replicas:
                 if len(batch) == 1:
                     raise
                 self.tokens = size * 2 // 3  # so that later batches need not fail first
+            if output is None:
+                torch.cuda.empty_cache()  # out here, the failed try's tensors are free
         if output is None:
-            torch.cuda.empty_cache()  # out here, the failed try's tensors are free
             halves = np.array_split(np.arange(len(batch)), 2)
             return np.concatenate([self._forward(batch[half], device, exact) for half in halves])
         overflowed = np.flatnonzero(~np.isfinite(output.reshape(len(output), -1)).all(axis=1))
@@ -187,7 +202,11 @@ class Predictor:
         self.line_fit_rows = self.guessed_rows = 0
         self.turns = 6 if ensemble.rotations else 1
         self.draws = max((member.draws for member in ensemble.members), default=1)
-        self.tokens = max((replicas.tokens for replicas in self.replicas), default=1)
+
+    @property
+    def tokens(self) -> int:
+        """Batches are built for the member that takes the largest; the others split them."""
+        return max(replicas.tokens for replicas in self.replicas)
 
     def answer(self, events: Events, deadline: float = np.inf, later: int = 0) -> Answer:
         """A direction for every event, leaving `later` events their share of the time that there
@@ -212,13 +231,15 @@ class Predictor:
         aligned = {}
         for model in (member.model for member in self.ensemble.members):
             if _reading(model) not in aligned:
-                aligned[_reading(model)] = model.inputs.aligned(events, model.detector)
+                aligned[_reading(model)] = model.inputs.aligned(events, model.learnt_on)
         # Enough events for some dozens of batches, and so a bounded amount of memory.
         size = max(self.tokens * len(self.replicas[0].devices) // self.turns, 500)
         chunks = [slice(start, start + size) for start in range(0, len(events), size)]
-        pool = ThreadPoolExecutor(environment.builders())
+        # Each feature set has threads of its own, so that one that stalls holds up no other.
+        names = {member.model.inputs.features for member in self.ensemble.members}
+        pools = {name: ThreadPoolExecutor(environment.builders()) for name in names}
         try:
-            with closing(ahead(partial(self._plan, aligned, pool, deadline), chunks)) as plans:
+            with closing(ahead(partial(self._plan, aligned, pools, deadline), chunks)) as plans:
                 bar = environment.progress_bar(chunks, unit_scale=size, unit="event", delay=2)
                 for chunk, plan in zip(bar, plans, strict=True):
                     count = len(events.event_id[chunk])
@@ -229,10 +250,11 @@ class Predictor:
                     for index, member in enumerate(self.ensemble.members):
                         members[index, chunk] = member.scaled(means[index])
         finally:
-            pool.shutdown(wait=not any(r.busy for r in self.replicas), cancel_futures=True)
+            for pool in pools.values():
+                pool.shutdown(wait=not any(r.busy for r in self.replicas), cancel_futures=True)
 
     def _plan(
-        self, aligned: dict[Any, Events], pool: ThreadPoolExecutor, deadline: float, chunk: slice
+        self, aligned: dict[Any, Events], pools: dict[str, Any], deadline: float, chunk: slice
     ) -> dict[tuple[int, int, int], tuple[Queue, np.ndarray]]:
         """Start building a chunk's batches: for each turn, draw and member, a queue and lengths."""
         from kit.data.batches import length_sorted_batches, make_batch
@@ -257,9 +279,8 @@ class Predictor:
                 rows = np.flatnonzero(events.counts > (cap if draw else 0))
                 build = partial(make_batch, events, inputs, cap=cap, seed=self.seed, draw=draw)
                 cut = [rows[batch] for batch in length_sorted_batches(lengths[rows], self.tokens)]
-                queues[key] = [
-                    (r, Future() if late else pool.submit(build, r, labels=False)) for r in cut
-                ]
+                start = partial(pools[inputs.features].submit, build, labels=False)
+                queues[key] = [(rows, Future() if late else start(rows)) for rows in cut]
             plan[sixths, draw, index] = deque(queues[key]), lengths
         return plan
 
@@ -347,6 +368,7 @@ class Predictor:
         """A sentence for each way in which a member has let events down."""
         found = []
         for tally, replicas in zip(self.tallies, self.replicas, strict=True):
+            found += [f"{tally.member} had to leave {d}: {why}" for d, why in replicas.lost.items()]
             if tally.error:
                 found.append(f"{tally.member} failed on {tally.failed:,} events: {tally.error}")
             if tally.not_finite:

@@ -121,8 +121,8 @@ def submit(
 
     # What is kept back for writing the file and leaving: generous, and capped for long limits.
     end = began + time_limit - (1.5 + 3e-6 * len(ids) + min(0.01 * time_limit, 120))
-    later, reading_seconds, unreadable, known = sum(sizes.values()), 0.0, {}, len(data.notes)
-    sample = None
+    later, reading_seconds, unreadable, sample = sum(sizes.values()), 0.0, {}, None
+    data.notes.clear()
     # The largest file goes first, so that start-up does not use up a small file's share.
     for batch in progress_bar(sorted(sizes, key=lambda batch: -sizes[batch]), unit="file"):
         before, later = time.monotonic(), later - sizes[batch]
@@ -145,18 +145,18 @@ def submit(
         raise KitError(f"No test file can be read. {next(iter(unreadable))}")
     write_submission(out, ids, vectors)
 
-    failures, pace = [], None
+    failures, untried, pace = list[str](), list[str](), None
     if ensemble.members and sample:
         if any(t.error or t.not_finite or t.stalled >= STALL_SECONDS for t in predictor.tallies):
             failures = predictor.problems
         elif not any(tally.dropped for tally in predictor.tallies):
-            failures = _trial(ensemble, sample, end, options)
-            if not failures:
+            failures, untried = _trial(ensemble, sample, end, options)
+            if not (failures or untried):
                 pace = seconds_per_million(ensemble, data.geometry, end, **options)
     lost = [f"{error} Its {n:,} events got a fixed guess." for error, n in unreadable.items()]
     report = Report(
         path=str(out), data=str(data), simulated=data.simulated, events=len(ids), files=len(sizes),
-        problems=[*lost, *data.notes[known:], *predictor.problems], members=predictor.tallies,
+        problems=[*lost, *data.notes, *predictor.problems, *untried], members=predictor.tallies,
         line_fit_rows=predictor.line_fit_rows, guessed_rows=predictor.guessed_rows,
         reading_seconds=reading_seconds, seconds=time.monotonic() - began, time_limit=time_limit,
         seconds_per_million=pace,
@@ -176,9 +176,11 @@ def _read(data: DataFolder, batch: int) -> Events:
         raise
 
 
-def _trial(ensemble: Ensemble, sample: Events, end: float, options: dict[str, Any]) -> list[str]:
-    """What goes wrong with full batches, and where the answers differ from a CPU's in float32."""
-    failures = []
+def _trial(
+    ensemble: Ensemble, sample: Events, end: float, options: dict[str, Any]
+) -> tuple[list[str], list[str]]:
+    """Failures on full batches or against a CPU in float32; and members that ran out of time."""
+    failures, untried = [], []
     for member in ensemble.members:
         alone = Ensemble([replace(member, draws=1, lengths=None)], [[1.0]])
         predictor = Predictor(alone, **options)
@@ -189,12 +191,15 @@ def _trial(ensemble: Ensemble, sample: Events, end: float, options: dict[str, An
         if tally.error or tally.not_finite or tally.stalled >= STALL_SECONDS:
             failures += [f"On full-size batches, {problem}" for problem in predictor.problems]
             continue
+        if tally.dropped:
+            untried.append(f"{member.name} did not finish its trial within the time limit.")
+            continue
         reference = Predictor(alone, options["seed"], precision="float32", device="cpu")
         found, expected = (p.answer(sample, end).members[0] for p in (predictor, reference))
         apart = length(found - expected) / (length(expected) + 0.1)
         if np.isfinite(apart).any() and (typical := np.nanmedian(apart)) > 0.1:
             failures.append(f"{member.name}'s answers differ by {typical:.0%} from a CPU's.")
-    return failures
+    return failures, untried
 
 
 def seconds_per_million(

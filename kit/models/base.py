@@ -15,6 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from kit.data.features import FEATURES, Inputs
+from kit.data.geometry import ICECUBE
 from kit.data.splits import Selection
 from kit.errors import KitError
 from kit.files import PathLike, as_path
@@ -45,6 +46,7 @@ class Model(nn.Module):
         self.card: dict[str, Any] = {}  # its history: training data, settings and score
         self.card_checksum: int | None = None  # of the weights that the card describes
         self.detector: str | None = None  # the `Geometry.detector` that it learnt on, if known
+        self.saved_as: PathLike | None = None  # by `kit.save`, the last time
         self.settings: Any = None  # how the recipe that built it would train it
 
     def __repr__(self) -> str:
@@ -68,6 +70,11 @@ class Model(nn.Module):
     def learnt(self) -> list[Selection | None]:
         """`trained_on`, and then None if it may have learnt from other events too."""
         return [*self.trained_on] if self.history_known else [*self.trained_on, None]
+
+    @property
+    def learnt_on(self) -> str | None:
+        """Its detector. Without a record that is IceCube, unless the model is untrained."""
+        return self.detector or (ICECUBE if self.learnt else None)
 
     def checksum(self) -> int:
         """Of the first few numbers of each parameter, which any training changes."""

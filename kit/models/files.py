@@ -82,7 +82,7 @@ def write_model(
 
 
 def save(model: Model, path: PathLike) -> Path:
-    """Write a model file. If it replaces a model that the kit trained, a copy of that is kept."""
+    """Write a model file. If it replaces another trained model, a copy of that is kept."""
     if not isinstance(model, Model):
         raise KitError(f"kit.save takes a kit.Model and then a path, not {type(model).__name__}.")
     path, card, keep_old = output_file(path), {"trained_on": [], **model.card}, True
@@ -90,8 +90,10 @@ def save(model: Model, path: PathLike) -> Path:
         card["history_unknown"] = True
     with suppress(KitError):  # a loop of your own may save over its last epoch, again and again
         earlier = read_header(path)["card"]
-        keep_old = bool(earlier.get("trained_on")) and not earlier.get("history_unknown")
+        own_epoch = earlier.get("history_unknown") and model.saved_as == path
+        keep_old = earlier != {"trained_on": []} and not own_epoch
     write_model(path, model, card, keep_old, model.state_dict())
+    model.saved_as = path
     return path
 
 

@@ -113,7 +113,9 @@ def train(
     quiet: bool = False,
     **changes: Any,
 ) -> Run:
-    """As `kit.train`. `profiles="exact", pairs="vienna"` trains the family with features.
+    """As `kit.train`, without a teacher, named batches or `processes` (torchrun does that).
+
+    `profiles="exact", pairs="vienna"` trains the family with features.
 
     `init` keeps that model's network. `vary_errors` scales and shifts the measurements' errors by
     amounts drawn from the seed, so that an ensemble does not lean on their being right.

@@ -14,7 +14,7 @@ from torch import Tensor
 from kit.data.folder import COMPETITION
 from kit.environment import attached
 from kit.errors import KitError
-from kit.files import PathLike, as_path, contents, output_file, run_folder, writing
+from kit.files import PathLike, as_path, contents, one_or_many, output_file, run_folder, writing
 from kit.models.files import load, read_header, read_tensors, write_tensors
 
 CHECKPOINT, BEST, HISTORY = "last.checkpoint", "best.safetensors", "history.csv"
@@ -105,7 +105,8 @@ def find_checkpoint(out: Path, resume: PathLike | bool | None) -> Path | None:
     """The folder to resume from, if any. Refuses to train over work that would be lost."""
     own, found = run_folder(out), None
     ours = (CHECKPOINT, BEST, HISTORY, "previous", ".")
-    if own.is_file() or not all(name.startswith(ours) for name in contents(own)):
+    foreign = not all(name.startswith(ours) for name in contents(own))
+    if own.is_file() or (foreign and not (own / CHECKPOINT).exists()):
         raise KitError(f"{own} was not written by `kit train`; choose another --out.")
     if resume is True:
         places = [own, *(path.parent for path in attached(f"runs/{own.name}/{CHECKPOINT}"))]
@@ -158,7 +159,7 @@ class Run:
 
 def compare(runs: Iterable[Run | PathLike]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A table with a row per run and the settings that differ, and all their curves."""
-    opened = [run if isinstance(run, Run) else Run(run) for run in runs]
+    opened = [run if isinstance(run, Run) else Run(run) for run in one_or_many(runs)]
     if not opened:
         raise KitError("There are no runs to compare.")
     stems = [run.path.stem for run in opened]

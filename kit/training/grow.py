@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from kit.errors import KitError
+from kit.files import PathLike
 from kit.models.base import Model
 from kit.models.dynedge import DynEdge
-from kit.models.files import describe
+from kit.models.files import describe, load
 from kit.training.recipes import FINE_TUNING, SMALL, Recipe, Settings, find_recipe
 
 
@@ -74,7 +75,10 @@ def start_with(model: Model, recipe: Recipe) -> Start:
             "This model's layers were changed after it was built, so its file could not be loaded. "
             "Make the change in the constructor of a registered class."
         ) from error
-    return Start(model.architecture, copy.deepcopy(model), recipe.settings)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise KitError("All of this model's parameters are frozen, so it cannot learn.")
+    origin = f"a model with checksum {model.checksum()}" if model.learnt else None
+    return Start(model.architecture, copy.deepcopy(model), recipe.settings, None, origin)
 
 
 def recipe_after(parent: Model, name: str) -> Recipe:
@@ -93,8 +97,9 @@ def recipe_after(parent: Model, name: str) -> Recipe:
     return recipe.changed(features=parent.inputs.features, **kept)
 
 
-def grow(parent: Model, **changes: Any) -> tuple[Model, Growth]:
+def grow(parent: Model | PathLike, **changes: Any) -> tuple[Model, Growth]:
     """The parent with some arguments changed, such as `layers=5`, and its weights that fit."""
+    parent = parent if isinstance(parent, Model) else load(parent)
     child = recipe_after(parent, "finetune").changed(**changes).build()
     return child.eval(), inherit(child, parent)
 

@@ -4,6 +4,7 @@ import inspect
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,11 @@ class Settings:
         ]:
             if isinstance(getattr(self, name), str):
                 require_one_of(name, getattr(self, name), choices)
+        if isinstance(self.optimizer, type) or "torch.nn" in getattr(self.loss, "__module__", ""):
+            raise KitError(
+                "Give a function: optimizer=lambda model: torch.optim.Adam(model.parameters()), "
+                "or loss=lambda model, batch: (model(batch) - batch.direction).norm(dim=1)."
+            )
         if not (0 <= self.ema < 1 and 0 <= self.frozen <= 1):
             raise KitError("ema must be from 0 to below 1, and frozen from 0 to 1.")
         if min(self.seed, self.weight_decay) < 0:
@@ -65,14 +71,15 @@ class Settings:
 
 def _name_function(function: Callable) -> str:
     """With a checksum of the names and numbers in it, so that most edits make it another one."""
-    name, code = (
-        getattr(function, "__name__", type(function).__name__),
-        getattr(function, "__code__", None),
-    )
-    used = (
-        [*code.co_names, *(x for x in code.co_consts if isinstance(x, int | float))] if code else []
-    )
-    return f"function {name} ({zlib.crc32(repr(used).encode()):08x})"
+    used: list[Any] = []
+    while isinstance(function, partial):
+        used += [*function.args, *function.keywords.values()]
+        function = function.func
+    if code := getattr(function, "__code__", None):
+        used += [*code.co_names, *(x for x in code.co_consts if not isinstance(x, str))]
+    plain = [x for x in used if isinstance(x, int | float | str)]
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"function {name} ({zlib.crc32(repr(plain).encode()):08x})"
 
 
 @dataclass(frozen=True, repr=False)

@@ -23,7 +23,7 @@ def fitting_tokens(
 
     def count(tensor: Tensor) -> Tensor:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
+        return tensor.detach()  # or it would refer to its own graph, and never be freed
 
     # What the backward pass keeps for two more items. The weights' share cancels.
     for copies in (2, 4):

@@ -17,7 +17,7 @@ from kit.data.fits import line_fit
 from kit.data.folder import Data, DataFolder, open_data
 from kit.data.geometry import align, describe_detector
 from kit.data.splits import BatchIds, Selection, format_batches, leaks, select, split
-from kit.directions import length, score
+from kit.directions import length, score, unit
 from kit.ensemble.ensemble import Weights, load_ensemble
 from kit.environment import Device
 from kit.errors import KitError, require_positive
@@ -117,7 +117,9 @@ def train(
         if predictor:
             if batch_id not in answers:
                 vectors = predictor.answer(events).vectors
-                answers[batch_id] = vectors / length(vectors).clip(min=1)[:, None].astype("f4")
+                # Lengths above 1 are on another scale, and the line fit's rows have next to none.
+                odd = (length(vectors) > 1) | (length(vectors) < 1e-5)
+                answers[batch_id] = np.where(odd[:, None], unit(vectors), vectors).astype("f4")
             events = replace(events, direction=answers[batch_id], unrelated=None)
         events = model.inputs.aligned(events, model.detector)
         weights: Any = (
@@ -187,8 +189,10 @@ def _choose_batches(
 
 
 def _content(data: DataFolder, *selections: Selection) -> str:
-    """Changes with the events' labels, their number of pulses, or the geometry."""
+    """Changes with the labels, the number of pulses, the first pulses, or the geometry."""
     files = [data.file("train", batch) for selection in selections for batch in selection.batches]
     checksum = zlib.crc32(repr([selection.sample for selection in selections]).encode())
+    start = next(tables.parquet_chunks(files[0], {"time": np.float64, "charge": np.float32}), {})
+    checksum = zlib.crc32(b"".join(column.tobytes() for column in start.values()), checksum)
     pulses, geometry = sum(map(tables.parquet_rows, files)), zlib.crc32(data.geometry.xyz.tobytes())
     return f"{pulses:,} pulses of events {checksum:08x} in geometry {geometry:08x}"

@@ -188,7 +188,10 @@ class Trainer:
         progress, settings, ranks, losses = self.progress, self.settings, self.ranks, []
         plans, batches = next(steps)  # the clock starts once numba has compiled and a file is read
         began, earlier, now, validating = time.monotonic(), progress.seconds, 0.0, 0.0
-        due, on_drive = float(CHECKPOINT_SECONDS), self.out.is_relative_to(environment.DRIVE.parent)
+        due, on_drive = (
+            float(CHECKPOINT_SECONDS),
+            self.out.resolve().is_relative_to(environment.DRIVE.parent),
+        )
         look: Any = {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"}
         with progress_bar(total=1, initial=progress.share, hidden=self.quiet, **look) as bar:
             while True:
@@ -317,9 +320,10 @@ class Trainer:
 
     def batch_sizes(self) -> dict[str, int]:
         """The tokens in a batch, and the number of which a step's batches are a multiple."""
+        memory = environment.device_memory(self.device)
         if self.settings.tokens:
-            return {"tokens": self.settings.tokens}
-        if memory := environment.device_memory(self.device):
+            return {"tokens": self.settings.tokens, "multiple": self.ranks.size if memory else 1}
+        if memory:
             with autocast(self.device, self.dtype):
                 part = self.data.parts[0]()
                 tokens = fitting_tokens(self.model, self.loss, part, memory, self.device)

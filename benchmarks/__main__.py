@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import arrays, networks
+from benchmarks import arrays, networks, published
 
 BENCHMARKS: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     **{name: partial(networks.run, name) for name in networks.BASELINES},
+    **{name: partial(published.run, name) for name in published.NETWORKS},
     "overlap": networks.overlap,
     "line-fit": arrays.line_fit,
     "pipeline": arrays.pipeline,

@@ -185,12 +185,16 @@ def blend(
 @app.command()
 def convert(
     checkpoint: Path,
-    out: Annotated[Path, Option(help="The model file to write.")],
+    out: Annotated[Path, Option(help="The model file, or the ensemble's folder, to write.")],
     relative_blocks: Annotated[int | None, Option(help="IceMix: blocks with pair code.")] = None,
     activation: Annotated[str | None, Option(help="DynEdge: relu or leaky_relu.")] = None,
+    graph: Annotated[str | None, Option(help="1st place, IceMix's stem: xyz or xyzt.")] = None,
 ) -> None:
-    """Turn a published checkpoint into a model file."""
-    model = kit.convert(checkpoint, out, relative_blocks, activation)
+    """Turn a published checkpoint into a model file, or a team's folder into its ensemble."""
+    model = kit.convert(checkpoint, out, relative_blocks, activation, graph)
+    if not isinstance(model, kit.Model):
+        print(f"Wrote {out}: {model}{', with its stack' if model.stack else ''}.")
+        return
     told = ", ".join(f"{name} {model.arguments[name]}" for name in model.inherited)
     print(f"Wrote {out}: {model.card['source']} ({told}), trained on {model.trained_on[0]}.")
 

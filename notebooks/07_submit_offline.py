@@ -51,13 +51,18 @@ if not importlib.util.find_spec("kit"):
 # %% tags=["parameters"]
 DATA = None  # a competition folder; None finds the attached one
 WEIGHTS = None  # a model file, an ensemble's folder or "linefit"; None finds yours, as shown below
-CHECKPOINTS = []  # or attached published checkpoints, such as ["S_RegA.pth"]
+CHECKPOINTS = []  # or a team's attached data set, such as ["ice-cube-final-models"], or files
 TIME_LIMIT = 8.5 * 3600  # seconds
 OUT = "submission.csv"
 
 # %% [markdown]
 # On Kaggle the next cell stops if the competition's data is not attached. Elsewhere it may simulate
 # events, and says so.
+#
+# To submit a winning solution, attach its data set and name it in `CHECKPOINTS`: `"icecubedatas"`
+# for the 1st place, or `"ice-cube-final-models"` for the 2nd. The cell converts the files and
+# builds that team's own ensemble. If you name several, it weighs them on train batches that none of
+# them has seen. If there is no such batch, it says so and takes their plain mean.
 
 # %%
 import kit

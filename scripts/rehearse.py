@@ -2,7 +2,8 @@
 
 KAGGLE_PYTHON has Kaggle's packages, and neither the kit nor torch-geometric. Each notebook run gets
 a new environment on top of it, no package index, and read-only inputs. Without BUNDLE, the bundle
-holds the shipped members and a freshly trained model of a user's own class.
+holds the shipped members and a freshly trained model of a user's own class. Each winning
+team's data set is submitted too, at full size, with generated weights.
 """
 
 import json
@@ -16,6 +17,9 @@ from typing import Any
 
 import kit
 from kit.environment import COMPETITION_SLUG
+
+sys.path.append(str(Path(__file__).parent.parent))  # run as a file, it does not see its package
+from scripts.published_sets import SETS
 
 LAYOUTS = {
     "old": (COMPETITION_SLUG, "icecube-kit-bundle"),
@@ -98,6 +102,18 @@ def main(python: str, work: Path, given: str | None) -> None:
         assert result.returncode == 0 and "WARNING: the limit" not in result.stdout, result
         rows = kit.check(place / "working" / "submission.csv", data)
         print(result.stdout, f"ok: {layout} layout, {data.name}: {rows:,} valid rows\n", sep="")
+
+    for slug, write in SETS.items():
+        place = work / slug
+        mounts = dict(zip(LAYOUTS["new"], [sample, bundle / "dataset"], strict=True))
+        mounts[f"datasets/team/{slug}"] = write(place / "generated")
+        result = run(python, place, mounts, offline, {"CHECKPOINTS": [slug]})
+        assert result.returncode == 0 and "place's" in result.stdout, result
+        assert "Nothing was dropped" in result.stdout and "WARNING" not in result.stdout, result
+        rows = kit.check(place / "working" / "submission.csv", sample)
+        print(result.stdout, f"ok: the data set {slug}: {rows:,} valid rows\n", sep="")
+        subprocess.run(["chmod", "-R", "u+w", place], check=True)
+        shutil.rmtree(place)  # the 2nd place's three copies take 6 GB
 
     alone = {LAYOUTS["new"][1]: bundle / "dataset"}
     result = run(python, work / "no-data", alone, offline, {})

@@ -107,6 +107,7 @@ def shrunk(recipe):
     """Changes that keep a recipe's structure and make it small."""
     return {
         "dynedge": TINY,
+        "tito": {"width": 16, "heads": 2, "hidden": 16, "blocks": 2, "post_hidden": 16},
         "graph": {"width": 16, "head_widths": [16]},
         "lstm": {"width": 8, "head_widths": [16]},
         "iseecube": {

@@ -37,10 +37,15 @@ def converted(state, folder, name="checkpoint.pth", **options):
 
 def mismatch(reference, name, path):
     events = kit.open_data(reference / "parity/events").batch("test", 661)
-    expected = pd.read_csv(reference / f"parity/{name}.expected.csv", index_col=0).loc[
-        events.event_id
-    ]
-    found = kit.predict(kit.load(path), events, precision="float32")
+    table = pd.read_csv(reference / f"parity/{name}.expected.csv", index_col=0)
+    events, model = events[np.isin(events.event_id, table.index)], kit.load(path)
+    assert len(events) == len(table) >= 17
+    found = kit.predict(model, events, precision="float32")
+    if "x_vmf" in table:
+        with torch.no_grad():
+            both = model.head(model.summarise(kit.make_batch(events, model.inputs, cap=6_001)))
+        found = np.hstack([found, both[:, 3:].numpy()])
+    found, expected = found.reshape(-1, 3), table.loc[events.event_id].to_numpy().reshape(-1, 3)
     return (np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
 
 
@@ -51,11 +56,17 @@ def mismatch(reference, name, path):
         ("iseecube", "a.pth", {}, 1e-4),
         ("icemix-tiny", "a.pth", {"relative_blocks": 1}, 2e-4),
         ("icemix-tiny-d64-rel4", "VFTV3_4RELFT_7.pth", {}, 2e-4),
+        ("icemix-v22", "V22FT6_1.pth", {}, 2e-4),
+        ("icemix-v23-tiny", "V23FT5_6.pth", {}, 2e-4),
+        ("tito-4l-xyz", "base1-4l-splitModel2-650x2-theta10-retryFromStart3-last.pth", {}, 1e-4),
+        ("tito-3l-xyzt", "base1-3l250p4n-batch1000-650x8-retryFromStart1-avg.pth", {}, 1e-4),
+        ("tito-3l-bare", "a.pth", {"graph": "xyz"}, 1e-4),
     ],
 )
 def test_parity(reference, tmp_path, name, file, options, tolerance):
     path = converted(weights(reference, name), tmp_path, file, **options)
-    assert mismatch(reference, name, path) < tolerance
+    print(f"{name}: {(worst := mismatch(reference, name, path)):.1e}")
+    assert worst < tolerance
 
 
 def test_wrapped_keys_in_todays_spelling_need_their_activation(reference, tmp_path):
@@ -74,7 +85,7 @@ def test_what_cannot_be_converted_is_refused_with_the_cause(reference, tmp_path)
     dynedge, icemix = weights(reference, "dynedge"), weights(reference, "icemix-tiny")
     for state, cause in [
         (icemix, "--relative-blocks"),
-        (icemix | {"local_root.w": torch.ones(1)}, "GNN stem"),
+        (weights(reference, "tito-3l-bare"), "--graph"),
         ({k: v for k, v in dynedge.items() if "_readout" not in k}, "missing"),
         (dynedge | {"extra": torch.ones(1)}, "unexpected"),
         (dynedge | {"_gnn._readout.0.bias": torch.ones(5)}, "another shape"),

@@ -33,10 +33,10 @@ FAMILIES = [
     "iseecube-classifier",
     "icemix",
 ]
-FAMILIES += ["dynedge-small", "iseecube-small"]
+FAMILIES += ["dynedge-small", "iseecube-small", "tito"]
 PUBLISHED = kit.Inputs(features="published")
 DEVICE = choose_devices()[0]
-NETWORKS = ["dynedge", "pointnet", "lstm-attention", "iseecube", "icemix", "rna"]
+NETWORKS = ["dynedge", "pointnet", "lstm-attention", "iseecube", "icemix", "tito", "rna"]
 
 
 def small(recipe, **changes):
@@ -47,7 +47,8 @@ def network(name):
     """One of `NETWORKS`, with as few layers as show all of its parts."""
     if name == "rna":
         return rna_recipes.build(width=8, heads=2, kernel=3).to(DEVICE)
-    fewer = {"iseecube": {}, "icemix": {"pulse_blocks": 2, "blocks": 1}}.get(name, {"layers": 2})
+    fewer = {"iseecube": {}, "tito": {}, "icemix": {"pulse_blocks": 2, "blocks": 1}}
+    fewer = fewer.get(name, {"layers": 2})
     if name in ("dynedge", "pointnet"):
         fewer["neighbours"] = 3
     return small(name, **fewer).to(DEVICE)
@@ -78,7 +79,9 @@ def exact_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-@pytest.mark.parametrize(("recipe", "size"), [("dynedge", 1_348_627), ("icemix", 7_566_339)])
+@pytest.mark.parametrize(
+    ("recipe", "size"), [("dynedge", 1_348_627), ("icemix", 7_566_339), ("tito", 6_395_862)]
+)
 def test_published_sizes(recipe, size):
     assert sum(p.numel() for p in kit.build(recipe).parameters()) == size
 
@@ -321,7 +324,7 @@ def test_a_classifier_decodes_to_its_label_and_is_short_when_unsure(name):
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("recipe", ["dynedge", "pointnet", "lstm", "iseecube", "icemix"])
+@pytest.mark.parametrize("recipe", ["dynedge", "pointnet", "lstm", "iseecube", "icemix", "tito"])
 def test_any_head_fits_any_backbone(recipe, head, events):
     assert kit.predict(small(recipe, head=head), events[:3]).shape == (3, 3)
 

@@ -144,6 +144,9 @@ def sample_pulses(
     """
     longest = (events.offsets[rows + 1] - events.offsets[rows]).max(initial=1)
     chosen = np.full((len(rows), min(cap, longest)), -1)
+    if selection == "earliest":
+        first = events.offsets[rows, None] + np.arange(chosen.shape[1])
+        return np.where(first < events.offsets[rows + 1, None], first, -1)
     key = np.uint64((int(seed) * 0x9E3779B97F4A7C15 + int(draw) * 0xD1B54A32D192ED03) % 2**64)
     ranked = selection != "uniform"
     _sample(events.offsets, events.auxiliary, rows, events.event_id[rows], ranked, key, chosen)

@@ -28,7 +28,7 @@ TIME, CHARGE, AUXILIARY, OFFSET, _, _, SLOPE, _, _, FIRST_TIME, LATENESS = range
 SENSOR_CHARGE, ABOVE, BELOW, BEYOND_REACH, DEEPCORE = range(14, 19)
 EVENT_SIZE, EVENT_DURATION, EVENT_PULSES = range(19, 22)
 
-SELECTIONS = ("uniform", "non-auxiliary-first", "first-light")
+SELECTIONS = ("uniform", "non-auxiliary-first", "first-light", "earliest")
 MAX_CAP = 4_096  # attention and neighbour search grow with the square of this
 SMALLEST_CHARGE = 0.025  # the detector's own, which keeps the logarithm finite
 TRIGGER_TIME = 9_875  # ns; where the competition's clock puts the first non-auxiliary pulse
@@ -82,9 +82,9 @@ class Inputs:
     features: str = "centred"
 
     def __post_init__(self) -> None:
-        if not 1 <= self.pulses <= self.max_pulses <= MAX_CAP:
+        if not 1 <= self.pulses <= self.max_pulses:
             raise KitError(
-                f"Pulse caps must satisfy 1 <= pulses <= max_pulses <= {MAX_CAP}; "
+                "Pulse caps must satisfy 1 <= pulses <= max_pulses; "
                 f"got {self.pulses} and {self.max_pulses}."
             )
         require_one_of("selection", self.selection, SELECTIONS)

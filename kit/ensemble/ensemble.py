@@ -14,7 +14,7 @@ import numpy as np
 
 from kit.data.splits import Selection
 from kit.directions import length, unit
-from kit.errors import KitError, announce
+from kit.errors import KitError, announce, require_positive
 from kit.files import (
     LITTER,
     PathLike,
@@ -76,6 +76,13 @@ class Member:
         return self.lengths.rescale(vectors) if self.lengths else vectors
 
 
+class StackNetwork(NamedTuple):
+    """A model from (events, members, width) of the first members' `evidence` to vectors."""
+
+    path: Path
+    model: Any
+
+
 @dataclass(repr=False)
 class Ensemble:
     """Members come most valuable first, and `weights[k]` blends the first k + 1 of them.
@@ -90,20 +97,26 @@ class Ensemble:
     radius: Curve | None = None
     fitted_on: Selection | None = None
     alone: bool = False  # it only stands for one model that was named
+    stack: StackNetwork | None = None  # where all of its members answer, it answers in their place
+    clip: float | None = None  # the largest component that a member's vector may bring to the sum
 
     def __repr__(self) -> str:
         return f"Ensemble({', '.join(member.name for member in self.members) or 'the line fit'})"
 
     @property
+    def parts(self) -> list[Member | StackNetwork]:
+        return [*self.members, self.stack] if self.stack else [*self.members]
+
+    @property
     def files(self) -> list[Path]:
         """Those that it may have been read from."""
-        paths = [member.path for member in self.members if member.path.is_absolute()]
+        paths = [part.path for part in self.parts if part.path.is_absolute()]
         return [file for path in paths for file in (path, path.with_name(INDEX))]
 
     @property
     def learners(self) -> dict[str, list[Selection | None]]:
         """What each member, and the blend, has learnt from; see `Model.learnt`."""
-        found = {str(member.path): member.model.learnt for member in self.members}
+        found = {str(part.path): part.model.learnt for part in self.parts}
         return found | ({"The blend": [self.fitted_on]} if self.fitted_on else {})
 
     def mix(self, vectors: np.ndarray) -> np.ndarray:
@@ -115,6 +128,7 @@ class Ensemble:
             return np.zeros(vectors.shape[1:], np.float32)
         answered = np.isfinite(vectors).all(axis=2)
         vectors = np.where(answered[..., None], vectors, 0)
+        vectors = vectors.clip(-self.clip, self.clip) if self.clip else vectors
         count = len(self.members)
         table = np.array([[*row, *[0] * (count - len(row))] for row in [[], *self.weights]])
         # Any other set than the first k has no fit of its own: its members all count positively.
@@ -184,6 +198,10 @@ def _parse(record: dict[str, Any], folder: Path) -> Ensemble:
 
         ((kind, values),) = record["combiner"].items()
         ensemble.combiner = COMBINERS[kind](**values)
+    ensemble.clip = record.get("clip")
+    require_positive(clip=ensemble.clip)
+    if record.get("stack"):
+        ensemble.stack = _stack(member_file(folder, record["stack"]), members)
     ensemble.mix(np.ones((len(members), 1, 3), np.float32))  # fail now, not after hours of work
     return ensemble
 
@@ -197,6 +215,17 @@ def _member(entry: dict[str, Any], folder: Path) -> Member:
     if not (1 <= pulses <= (most := model.inputs.max_pulses) and 1 <= draws <= 1_000):
         raise KitError(f"{path.name} takes 1 to {most} pulses and 1 to 1,000 draws.")
     return Member(path, model, pulses, draws, _curve(entry.get("lengths")))
+
+
+def _stack(path: Path, members: list[Member]) -> StackNetwork:
+    from kit.models.files import load
+
+    stack = StackNetwork(path, load(path, input_type=None))
+    count = getattr(stack.model.inputs, "members", 0)
+    widths = [getattr(member.model, "evidence_width", 0) for member in members[:count]]
+    if not count or widths != [stack.model.inputs.width] * count:
+        raise KitError(f"{path.name} is not a stack over this ensemble's first members.")
+    return stack
 
 
 def _curve(record: dict[str, Any] | None) -> Curve | None:
@@ -218,7 +247,7 @@ def save_ensemble(ensemble: Ensemble, folder: PathLike) -> Path:
 def write_into(ensemble: Ensemble, folder: Path, **further: Any) -> None:
     if unsaved := [member.name for member in ensemble.members if not member.path.is_absolute()]:
         raise KitError(f"{unsaved[0]} has no file; write one with kit.save, and name that.")
-    names = copy_members([member.path for member in ensemble.members], folder)
+    names = copy_members([part.path for part in ensemble.parts], folder)
     members = [
         {"file": names[m.path], "pulses": m.pulses, "draws": m.draws}
         | {"lengths": m.lengths and m.lengths._asdict()}
@@ -232,6 +261,8 @@ def write_into(ensemble: Ensemble, folder: Path, **further: Any) -> None:
         "radius": ensemble.radius and ensemble.radius._asdict(),
         "combiner": combiner and {type(combiner).__name__.lower(): asdict(combiner)},
         "fitted_on": ensemble.fitted_on and asdict(ensemble.fitted_on),
+        "stack": ensemble.stack and names[ensemble.stack.path],
+        "clip": ensemble.clip,
     }
     write_index(folder, "icecube", record | further)
 
@@ -247,7 +278,7 @@ def model_files(paths: PathLike | Iterable[PathLike], setting: str = "max_pulses
     return list(dict.fromkeys(found))
 
 
-def is_member(path: Path, setting: str = "max_pulses") -> bool:
+def is_member(path: Path, setting: str = "max_pulses", quiet: bool = False) -> bool:
     """Is a file that was found, not named, a model of this track? If not, say so."""
     from kit.models.files import read_header
 
@@ -257,7 +288,8 @@ def is_member(path: Path, setting: str = "max_pulses") -> bool:
         if setting not in read_header(path).get("inputs", ()):
             raise KitError(f"{path} is a model for other data.")
     except KitError as error:
-        announce(f"Passed over: {error}")
+        if not quiet:
+            announce(f"Passed over: {error}")
         return False
     return True
 

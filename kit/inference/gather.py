@@ -1,24 +1,23 @@
 """Find the weights that a bundle, earlier notebooks or attached checkpoints provide."""
 
+import importlib
 import json
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import kit
-from kit.data.features import FEATURES, MAX_CAP
-from kit.data.folder import QUICK_EVENTS, Data, open_data
+from kit.data.events import MAX_PULSES
+from kit.data.features import FEATURES
+from kit.data.folder import Data
 from kit.ensemble.ensemble import INDEX, Weights, average, is_member, shipped_weights
 from kit.environment import attached, find_in_runs
 from kit.errors import KitError, announce
-from kit.files import PathLike, as_path, cache_folder
-from kit.inference.blend import FEWEST_EVENTS, blend, load_candidates
-from kit.inference.submit import TIME_LIMIT, seconds_per_million
+from kit.files import PathLike, as_path
+from kit.inference.blend import load_candidates
+from kit.inference.submit import TIME_LIMIT
 from kit.models.base import ARCHITECTURES, BUILT_IN, import_code
 from kit.models.files import load, read_header
 
-CALIBRATION_EVENTS = 20_000
 CALIBRATION_SHARE = 0.1  # of the time limit
 
 Checkpoints = Mapping[PathLike, dict[str, Any]] | Iterable[PathLike]
@@ -50,12 +49,13 @@ def gather_weights(
     """The first that there is of these, saying which: the weights named; published checkpoints;
     weights that were bundled; an earlier notebook's ensemble; its models; the shipped ensemble.
 
-    Several checkpoints are blended in a tenth of `time_limit`.
+    A checkpoint may be a team's whole folder. Several are blended in a tenth of `time_limit`.
     """
     if weights is not None and checkpoints:
         raise KitError("Give weights or checkpoints, not both; `kit blend` mixes the two.")
     if checkpoints:
-        return _from_checkpoints(data, checkpoints, CALIBRATION_SHARE * time_limit)
+        published = importlib.import_module("kit.published.gather")
+        return published.from_checkpoints(data, checkpoints, CALIBRATION_SHARE * time_limit)
     if weights is None:
         bundled = [folder / INDEX for folder in _bundles()]
         found = [path.parent for path in bundled if _is_chosen(path)]
@@ -67,15 +67,14 @@ def gather_weights(
         files = filter(is_member, [] if found else find_in_runs("*.safetensors"))
         if models := _loadable(filter(_has_learnt, files)):
             print(f"Weights: the plain average of {', '.join(map(str, models))}.")
-            return average(load_candidates(models, [MAX_CAP]))
+            return average(load_candidates(models, [MAX_PULSES]))
         weights = found[0] if found else shipped_weights()
     print(f"Weights: {weights}")
     if isinstance(weights, str | Path) and weights != "linefit":
         path = as_path(weights)
         folder = path.parent if path.suffix == ".json" else path
-        for member in (
-            filter(is_member, folder.glob("*.safetensors")) if folder.is_dir() else [path]
-        ):
+        inside = (file for file in folder.glob("*.safetensors") if is_member(file, quiet=True))
+        for member in inside if folder.is_dir() else [path]:
             _import_code_for(member)
     return weights
 
@@ -124,30 +123,3 @@ def _import_code_for(member: Path) -> None:
             if "register" in text and (f'"{name}"' in text or f"'{name}'" in text):
                 print(f"Importing your module {module}")
                 import_code(module)
-
-
-def _from_checkpoints(data: Data, checkpoints: Checkpoints, seconds: float) -> Weights:
-    deadline = time.monotonic() + seconds
-    names = [checkpoints] if isinstance(checkpoints, str | Path) else list(checkpoints)
-    folder, files = cache_folder() / "converted", []
-    for number, name in enumerate(names, 1):
-        matches = [as_path(name)] if as_path(name).is_file() else attached(Path(name).name)
-        if len(matches) != 1:
-            raise KitError(f"{len(matches)} attached files are named {name}; give its full path.")
-        files.append(folder / f"{number}-{matches[0].stem}.safetensors")
-        files[-1].unlink(missing_ok=True)
-        options = checkpoints[name] if isinstance(checkpoints, Mapping) else {}
-        print(
-            f"Weights: {matches[0]}, {kit.convert(matches[0], files[-1], **options).card['source']}"
-        )
-    if len(files) == 1:
-        return files[0]
-    plain, data = average(load_candidates(files, [MAX_CAP])), open_data(data, QUICK_EVENTS)
-    pace = seconds_per_million(plain, data.geometry, deadline)
-    events = int(1e6 * (deadline - time.monotonic()) / 2 / pace) if pace else 0  # of two batches
-    if events < FEWEST_EVENTS:
-        print("There is no time to calibrate these members, so their UNIT vectors are averaged.")
-        return plain
-    events = min(events, CALIBRATION_EVENTS)
-    print(result := blend(files, data, out=folder / "ensemble", caps=[MAX_CAP], events=events))
-    return result.ensemble

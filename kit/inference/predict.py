@@ -62,6 +62,7 @@ class Replicas:
         choose_precision(precision, self.devices[0])
         shared = 2 if self.devices.count(self.devices[0]) > 1 else 1  # cores also share a cache
         self.tokens = tokens or environment.token_budget(self.devices[0], model) // shared
+        self.method = "__call__"  # of the model, which is given each batch
         self.paces: deque[float] = deque(maxlen=25)  # recent batches' seconds per token
         self._copies: dict[torch.device, Model] = {}
         self._threads: list[threading.Thread] = []
@@ -151,7 +152,8 @@ class Replicas:
         if size <= self.tokens or len(batch) == 1:
             try:
                 with torch.no_grad(), autocast(device, dtype):
-                    output = self._copies[device](batch.to(device)).float().cpu().numpy()
+                    call = getattr(self._copies[device], self.method)
+                    output = call(batch.to(device)).float().cpu().numpy()
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise
@@ -199,7 +201,10 @@ class Predictor:
         self.ensemble, self.seed, self.strict = ensemble, seed, strict
         self.replicas = [Replicas(member.model, **options) for member in ensemble.members]
         self.tallies = [Tally(member.name) for member in ensemble.members]
-        self.line_fit_rows = self.guessed_rows = 0
+        self.line_fit_rows = self.guessed_rows = self.unstacked_rows = 0
+        self.stacked = ensemble.stack.model.inputs.members if ensemble.stack else 0
+        for replicas in self.replicas[: self.stacked]:
+            replicas.method = "evidence"
         self.turns = 6 if ensemble.rotations else 1
         self.draws = max((member.draws for member in ensemble.members), default=1)
 
@@ -264,7 +269,7 @@ class Predictor:
         for sixths, draw, index in np.ndindex(self.turns, self.draws, len(self.replicas)):
             member = self.ensemble.members[index]
             inputs, cap = member.model.inputs, member.pulses
-            if draw >= member.draws:
+            if draw >= (1 if inputs.selection == "earliest" else member.draws):
                 continue
             reading = _reading(member.model), inputs.selection
             if (reading, 0) not in shown:
@@ -293,6 +298,8 @@ class Predictor:
     ) -> np.ndarray:
         """(turns, draws, members, events, 3) for one chunk, in its share of the time left."""
         views = np.full((self.turns, self.draws, len(self.replicas), count, 3), np.nan, np.float32)
+        width = self.ensemble.stack.model.inputs.width if self.ensemble.stack else 0
+        evidence = np.full((self.turns, count, self.stacked, width), np.nan, np.float32)
         until = time.monotonic() + share * (deadline - time.monotonic())
 
         def take_turn(sixths: int, draw: int, index: int, time_share: float = 1) -> None:
@@ -306,6 +313,8 @@ class Predictor:
             for rows, output in replicas.run(
                 queue, began + time_share * (until - began), deadline, patience
             ):
+                if index < self.stacked and isinstance(output, np.ndarray):
+                    output, evidence[sixths, rows, index] = output[:, :3], output[:, 3:]
                 vectors = self._count(tally, len(rows), output, extra=sixths + draw > 0)
                 views[sixths, draw, index, rows] = turn(vectors, -60 * sixths)
             tally.seconds += time.monotonic() - began
@@ -336,7 +345,21 @@ class Predictor:
                     self.tallies[index].extra_views_dropped += len(rows)
                 else:
                     self.tallies[index].dropped += len(rows)
+        if self.ensemble.stack:
+            self._stack(self.ensemble.stack.model, evidence, views)
         return views
+
+    def _stack(self, model: "Model", evidence: np.ndarray, views: np.ndarray) -> None:
+        """Put the stack's answer in the place of its members', wherever all of them gave one."""
+        import torch
+
+        for sixths, values in enumerate(evidence):
+            rows = np.flatnonzero(np.isfinite(values).all(axis=(1, 2)))
+            with torch.no_grad():
+                vectors = model(torch.from_numpy(values[rows])).numpy()
+            rows, vectors = rows[good := has_direction(vectors)], vectors[good]
+            views[sixths, 0][: self.stacked, rows] = turn(vectors, -60 * sixths)
+            self.unstacked_rows += 0 if sixths else len(values) - len(rows)
 
     def _count(
         self, tally: Tally, events: int, output: np.ndarray | BaseException, extra: bool
@@ -379,6 +402,8 @@ class Predictor:
                 found.append(
                     f"{tally.member} stalled: a batch was given up after {tally.stalled:.1f} s."
                 )
+        if count := self.unstacked_rows:
+            found.append(f"The stack left {count:,} events to the mean of those that answered.")
         return found
 
 

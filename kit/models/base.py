@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from kit.data.features import FEATURES, Inputs
+from kit.data.features import FEATURES, MAX_CAP, Inputs
 from kit.data.geometry import ICECUBE
 from kit.data.splits import Selection
 from kit.errors import KitError
@@ -22,6 +22,8 @@ from kit.files import PathLike, as_path
 
 BUILT_IN = {name: f"kit.models.{name}" for name in ("dynedge", "graph", "lstm", "iseecube")}
 BUILT_IN |= {"icemix": "kit.published.icemix", "rna-reactivity": "kit.rna.network"}
+BUILT_IN |= {"icemix-stem": "kit.published.icemix"}
+BUILT_IN |= dict.fromkeys(("tito", "tito-stack"), "kit.published.tito")
 ARCHITECTURES: dict[str, type["Model"]] = {}
 IMPORTED: list[str] = []  # the files that `import_code` has run
 MAX_WEIGHTS = 1_000_000_000  # eight times the largest published model
@@ -39,9 +41,12 @@ class Model(nn.Module):
     rigid: tuple[str, ...] = ("width",)
     batch_scale: float = 1  # its best batch size on a CPU, relative to the usual one
     input_type: ClassVar[type] = Inputs  # the dataclass of its input settings
+    max_cap: ClassVar[int] = MAX_CAP  # the most pulses of an event that it may be shown
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
+        if (cap := getattr(inputs, "max_pulses", 0)) > self.max_cap:
+            raise KitError(f"Pulse caps must be at most {self.max_cap} for this model; got {cap}.")
         self.inputs = inputs
         self.card: dict[str, Any] = {}  # its history: training data, settings and score
         self.card_checksum: int | None = None  # of the weights that the card describes

@@ -22,13 +22,20 @@ class EdgeConv(nn.Module):
         self.first = Linear(2 * width, hidden, activation)
         self.second = Linear(hidden, out, activation)
 
+    def split_weight(self) -> tuple[Tensor, Tensor]:
+        """A x_i + B (x_j - x_i) = (A - B) x_i + B x_j: two products per pulse, not one per edge."""
+        a, b = self.first.weight.chunk(2, dim=1)
+        return a - b, b
+
+    def edges(self, x: Tensor, neighbours: Tensor) -> Tensor:
+        """The first linear layer on every edge: (k, events, pulses, hidden)."""
+        for_own, for_theirs = self.split_weight()
+        own, theirs = F.linear(x, for_own, self.first.bias), F.linear(x, for_theirs)
+        return F.embedding(neighbours, theirs.flatten(0, 1)).add_(own)
+
     def forward(self, x: Tensor, neighbours: Tensor, real: Tensor | None) -> Tensor:
         """`x` is (events, pulses, width). `real` is false where `neighbours` has a spare place."""
-        # A x_i + B (x_j - x_i) = (A - B) x_i + B x_j: two products per pulse, not one per edge.
-        a, b = self.first.weight.chunk(2, dim=1)
-        own, theirs = F.linear(x, a - b, self.first.bias), F.linear(x, b)
-        hidden = F.embedding(neighbours, theirs.flatten(0, 1))  # (k, events, pulses, hidden)
-        messages = self.second(ACTIVATIONS[self.first.activation](hidden.add_(own)))
+        messages = self.second(ACTIVATIONS[self.first.activation](self.edges(x, neighbours)))
         if real is not None:
             messages = messages * real[..., None]
         return messages.sum(0, dtype=messages.dtype)  # every pulse has k places, so no scatter
@@ -67,7 +74,7 @@ class DynEdge(Network):
         # (k, events, 1): an event of n pulses fills only n - 1 places.
         real = (torch.arange(k, device=x.device)[:, None] < batch.lengths - 1)[..., None]
         graph = nearest_neighbours(x[..., :3], batch.lengths, k)
-        overall = _event_values(batch, graph, real & batch.mask)
+        overall = event_values(x, batch.counts, batch, graph, real & batch.mask)
         outputs = [torch.cat([x, overall[:, None].expand(-1, x.shape[1], -1)], dim=-1)]
         full = batch.shortest > k
         for depth, layer in enumerate(self.layers):
@@ -78,11 +85,13 @@ class DynEdge(Network):
         return pool(self.post(torch.cat(outputs, dim=-1)), batch, ["min", "max", "mean"])
 
 
-def _event_values(batch: PulseBatch, graph: Tensor, real: Tensor) -> Tensor:
+def event_values(
+    x: Tensor, counts: Tensor, batch: PulseBatch, graph: Tensor, real: Tensor
+) -> Tensor:
     """Feature means; the shares of edges whose ends agree in x, y, z and time; the pulse count."""
-    place = batch.features[..., :4].contiguous()
+    place = x[..., :4].contiguous()
     ends = place.flatten(0, 1).index_select(0, graph.flatten()).view(*graph.shape, 4)
     equal = ((ends == place) & real[..., None]).sum(0, dtype=torch.float32).sum(1)
     shares = equal / real.sum((0, 2)).clamp(min=1)[:, None]
-    means = pool(batch.features, batch, ["mean"])
-    return torch.cat([means, shares, batch.counts.float().log10()[:, None]], dim=1)
+    means = pool(x, batch, ["mean"])
+    return torch.cat([means, shares, counts.float().log10()[:, None]], dim=1)

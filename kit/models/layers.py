@@ -60,7 +60,7 @@ def pool(x: Tensor, batch: PulseBatch, ways: Sequence[str]) -> Tensor:
 
 
 def nearest_neighbours(points: Tensor, lengths: Tensor, k: int) -> Tensor:
-    """(events, pulses, 3) -> (k, events, pulses): rows of the flattened batch, nearest first.
+    """(events, pulses, axes) -> (k, events, pulses): rows of the flattened batch, nearest first.
 
     A pulse is not its own neighbour, and ties go to the earlier pulse. Padding points at itself,
     and so do the spare places of a pulse whose event has too few others.
@@ -69,8 +69,10 @@ def nearest_neighbours(points: Tensor, lengths: Tensor, k: int) -> Tensor:
     place = torch.arange(pulses, device=points.device)
     padding = place >= lengths[:, None]
     axes = points.detach().float().permute(2, 0, 1).contiguous()
-    dx, dy, dz = (axis[:, :, None] - axis[:, None] for axis in axes)  # (events, pulses, pulses)
-    distance = dx.square_().add_(dy.square_()).add_(dz.square_())
+    squares = ((axis[:, :, None] - axis[:, None]).square_() for axis in axes)
+    distance = next(squares)  # (events, pulses, pulses)
+    for square in squares:
+        distance += square
 
     # A distance's bits sort as the distance does. With the pulse's place as its fraction, no two
     # keys are equal, so every device picks the same ones. k minima are quicker than one `topk`.

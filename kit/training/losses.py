@@ -50,7 +50,7 @@ def von_mises_fisher(vectors: Tensor, truth: Tensor) -> Tensor:
 
 VECTOR_LOSSES = {"vector-norm": vector_norm, "mse": mse, "von-mises-fisher": von_mises_fisher}
 BASIC = [*VECTOR_LOSSES, "cross-entropy"]
-LOSSES = [*BASIC, *(f"angle+{name}" for name in BASIC)]
+LOSSES = [*BASIC, *(f"angle+{name}" for name in BASIC), "own"]
 
 
 def make_loss(name: str | Callable, model: Model) -> Callable[[Model, PulseBatch], Tensor]:
@@ -58,6 +58,10 @@ def make_loss(name: str | Callable, model: Model) -> Callable[[Model, PulseBatch
     if callable(name):
         return name
     require_one_of("loss", name, LOSSES)
+    if name == "own":
+        if not hasattr(model, "loss"):
+            raise KitError('The loss "own" needs a model with a method `loss(batch)`.')
+        return lambda model, batch: model.loss(batch)  # type: ignore[operator]
     basic = name.removeprefix("angle+")
     classifies = isinstance(model, Network) and isinstance(model.head, Classifier)
     if basic == "cross-entropy" and not classifies:

@@ -198,6 +198,9 @@ RECIPES = {
     "icemix-small": _small(
         "icemix", width=48, head_size=16, fourier=0, pulse_blocks=1, blocks=3, head_widths=(128,)
     ),
+    "tito": Recipe(
+        "tito", {}, _published(300, 6_001, "earliest"), replace(FULL, step_events=2_000, loss="own")
+    ),
 }  # fmt: skip
 
 

@@ -143,7 +143,7 @@ def train(
     card = {
         "trained_on": [asdict(selection) for selection in dict.fromkeys([*earlier, training])],
         # Under any other loss a vector's length runs from 0 to about 1.
-        "own_scale": callable(settings.loss) or str(settings.loss).endswith("von-mises-fisher"),
+        "own_scale": callable(settings.loss) or str(settings.loss).endswith(("fisher", "own")),
         "history_unknown": any(None in seen for seen in learners.values()),
     }
     given = TrainingData(

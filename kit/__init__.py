@@ -13,11 +13,11 @@ IMPORTED_AT = time.time()  # for the command line, whose time limit counts from 
 __all__ = [
     "RECIPES", "Events", "GraphModel", "Inputs", "KitError", "Lab", "Model", "PulseBatch",
     "angular_error", "batches", "blend", "build", "bundle", "check", "compare", "convert",
-    "evaluate", "gather_weights", "grow", "import_code", "line_fit", "load", "load_ensemble",
-    "make_batch", "open_data", "plots", "predict", "register", "register_features", "rna",
-    "runs_folder", "save", "save_ensemble", "score", "shipped_weights", "simulate",
-    "simulate_events", "split", "submit", "to_angles", "to_vectors", "train", "trained_models",
-    "unit",
+    "evaluate", "gather_weights", "grow", "import_code", "import_data", "line_fit", "load",
+    "load_ensemble", "make_batch", "open_data", "plots", "predict", "reconstruct", "register",
+    "register_features", "rna", "runs_folder", "save", "save_ensemble", "score", "shipped_weights",
+    "simulate", "simulate_events", "split", "submit", "to_angles", "to_vectors", "train",
+    "trained_models", "unit",
 ]  # fmt: skip
 _MODULES = {
     "bundling": ["bundle"],
@@ -31,10 +31,12 @@ _MODULES = {
     "ensemble.ensemble": ["load_ensemble", "save_ensemble", "shipped_weights"],
     "environment": ["runs_folder"],
     "errors": ["KitError"],
+    "formats.importing": ["import_data"],
     "inference.blend": ["Lab", "blend"],
     "inference.evaluate": ["evaluate"],
     "inference.gather": ["gather_weights", "trained_models"],
     "inference.predict": ["predict"],
+    "inference.reconstruct": ["reconstruct"],
     "inference.submit": ["check", "submit"],
     "models.base": ["Model", "import_code", "register"],
     "models.files": ["load", "save"],
@@ -60,10 +62,12 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from kit.ensemble.ensemble import load_ensemble, save_ensemble, shipped_weights
     from kit.environment import runs_folder
     from kit.errors import KitError
+    from kit.formats.importing import import_data
     from kit.inference.blend import Lab, blend
     from kit.inference.evaluate import evaluate
     from kit.inference.gather import gather_weights, trained_models
     from kit.inference.predict import predict
+    from kit.inference.reconstruct import reconstruct
     from kit.inference.submit import check, submit
     from kit.models.base import Model, import_code, register
     from kit.models.files import load, save

@@ -79,7 +79,7 @@ def bundle(
     ensemble = load_ensemble(weights)
     if not ensemble.members:
         raise KitError('The line fit needs no weights: set WEIGHTS = "linefit" in the notebook.')
-    own = [file for member in ensemble.members for file in own_code(member.model)]
+    own = [file for member in ensemble.networks for file in own_code(member.model)]
     modules = {as_path(file).resolve() for file in [*own, *code]}
     if len({module.name for module in modules}) < len(modules):
         raise KitError("Two of your modules have the same file name, and a bundle is flat.")

@@ -20,6 +20,7 @@ from kit.errors import KitError
 Data = Annotated[Path | None, Option(help="The competition's folder. Default: found or simulated.")]
 Weights = Annotated[str | None, Option(help="A model, an ensemble or 'linefit'. Default: shipped.")]
 Code = Annotated[list[Path] | None, Option(help="A module that registers your model or features.")]
+Layout = Annotated[Path | None, Option(help="A table of the sensors' positions.")]
 Precision = Annotated[str, Option(help="auto, float32, bfloat16 or float16.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Seed = Annotated[int, Option(help="Seeds the random choices.")]
@@ -93,6 +94,7 @@ def evaluate(
     data: Data = None,
     weights: Weights = None,
     batches: Annotated[str | None, Option(help="Such as 601-602. Default: held out.")] = None,
+    split: Annotated[str, Option(help="train, or test if that has labels.")] = "train",
     events: Limit = None,
     time_noise: Annotated[float | None, Option(help="Also score with this many ns.")] = None,
     per_event: Annotated[Path | None, Option(help="Write a CSV row for each event.")] = None,
@@ -107,6 +109,38 @@ def evaluate(
 
 
 @app.command()
+def reconstruct(
+    pulses: Annotated[Path, Argument(help="CSV or parquet: time, and sensor_id or x, y, z.")],
+    geometry: Layout = None,
+    weights: Weights = None,
+    out: Annotated[Path | None, Option(help="A CSV or parquet file. Default: print CSV.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw the first event and its sky map.")] = None,
+    precision: Precision = "auto",
+    device: Device = "auto",
+    seed: Seed = 0,
+    code: Code = None,
+) -> None:
+    """Give each event in a table of pulses a direction, error radii and a chance of background."""
+    table = kit.reconstruct(**_passed_on(locals()))
+    if out:
+        print(f"Wrote {out}: {len(table):,} events.")
+    else:
+        table.to_csv(sys.stdout, float_format="%.7g")
+
+
+@app.command("import")
+def import_data(
+    source: Annotated[Path, Argument(help="GraphNeT's SQLite or parquet, or Prometheus's output.")],
+    folder: Path,
+    geometry: Layout = None,
+    labels: Annotated[str | None, Option(help="The angles point: from or towards.")] = None,
+    pulses: Annotated[str | None, Option(help="The table of pulses, if there are several.")] = None,
+) -> None:
+    """Turn another program's events into a data folder."""
+    print(kit.import_data(source, folder, geometry, labels, pulses))
+
+
+@app.command()
 def check(submission: Path, data: Data = None) -> None:
     """Check a submission against the data folder's test events."""
     print(f"{submission} is a valid submission of {kit.check(submission, data):,} rows.")
@@ -118,7 +152,7 @@ def simulate(
     train_events: int = 100_000,
     test_events: int = 2_000,
     seed: Seed = 0,
-    geometry: Annotated[Path | None, Option(help="A sensor_geometry.csv.")] = None,
+    geometry: Layout = None,
     file_events: Annotated[int | None, Option(help="Events in each batch file.")] = None,
     varied: Annotated[bool, Option("--varied", help="Vary mix and detector, to train on.")] = False,
 ) -> None:
@@ -147,7 +181,7 @@ def train(
     resume: Resume = None,
     batches: Annotated[str | None, Option(help="Such as 1-100. Default: all not held out.")] = None,
     validate_on: Annotated[str | None, Option(help="The batches to validate on.")] = None,
-    augment: Annotated[str | None, Option(help="rotate: turn the events at random.")] = None,
+    augment: Annotated[str | None, Option(help="rotate, or resplit the pulses.")] = None,
     teacher: Annotated[str | None, Option(help="Learn this model's or ensemble's answers.")] = None,
     changes: Changes = None,
     processes: Annotated[int, Option(help="Train on this many GPUs (or CPU ranks).")] = 1,
@@ -162,7 +196,7 @@ def train(
 
 @app.command()
 def blend(
-    files: Members,
+    files: Annotated[list[Path], Argument(help="Model files, folders of them, or tables.")],
     out: EnsembleOut,
     data: Data = None,
     keep: Annotated[int, Option(help="The most members to keep.")] = 6,

@@ -100,7 +100,7 @@ def temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def _free_name(folder: Path, stem: str, suffix: str) -> Path:
+def free_name(folder: Path, stem: str, suffix: str) -> Path:
     names = (stem + suffix if number == 1 else f"{stem}-{number}{suffix}" for number in count(1))
     return next(folder / name for name in names if not (folder / name).exists())
 
@@ -109,9 +109,9 @@ def keep_copy(path: Path, folder: Path | None = None) -> None:
     """Copy a file that is about to be replaced: a model to its run's folder, any other nearby."""
     if folder:
         folder.mkdir(exist_ok=True)
-        kept = _free_name(folder, "previous", ".safetensors")
+        kept = free_name(folder, "previous", ".safetensors")
     else:
-        kept = _free_name(path.parent, f"{path.stem}.previous", path.suffix)
+        kept = free_name(path.parent, f"{path.stem}.previous", path.suffix)
     with writing(kept) as temporary:
         shutil.copyfile(path, temporary)
     announce(f"The earlier {path.name} is kept as {kept}.")
@@ -143,7 +143,7 @@ def writing(path: Path, keep_old: bool | Path = False) -> Iterator[Path]:
 def writing_folder(folder: PathLike, kind: str) -> Iterator[Path]:
     """Like `writing`, for a whole folder. The old one is kept if it has a model that would go."""
     folder = output_folder(folder, kind)
-    new, old = temporary_name(folder), _free_name(folder.parent, f"{folder.name}.previous", "")
+    new, old = temporary_name(folder), free_name(folder.parent, f"{folder.name}.previous", "")
     new.mkdir(parents=True)
     try:
         yield new

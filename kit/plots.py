@@ -7,10 +7,16 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
-from kit.data.events import Events
+from kit.data.events import Events, checked
 from kit.data.geometry import Geometry
-from kit.directions import angular_error, unit
+from kit.data.pulses import Layout
+from kit.directions import angular_error, to_angles, to_vectors, unit
+from kit.ensemble.ensemble import Weights
+from kit.ensemble.sky import Sky
+from kit.errors import KitError
 from kit.inference.evaluate import ANGLE_RANGES, OVERLAP_BINS, Evaluation
+from kit.inference.predict import Predictor
+from kit.inference.reconstruct import NO_SKY, Pulses, load_once, read_pulses
 from kit.inference.submit import Report
 
 ERROR = "mean angular error (rad)"
@@ -37,9 +43,24 @@ def detector(geometry: Geometry) -> None:
 def event(one: Events, arrows: Mapping[str, np.ndarray] | None = None) -> None:
     """One event in space and as depth against time. Arrows show the way of travel."""
     figure = plt.figure(figsize=(10.5, 4.6), layout="constrained")
-    space: Any = figure.add_subplot(1, 2, 1, projection="3d", computed_zorder=False)
-    pulses, geometry = one.to_frame(), one.geometry
-    pulses = pulses.iloc[:: len(pulses) // MOST_MARKERS + 1]
+    _in_space(figure, one, arrows or {})
+    _depth_against_time(figure.add_subplot(1, 2, 2), _some_pulses(one), _limits(one.geometry)[2])
+
+
+def _some_pulses(one: Events) -> pd.DataFrame:
+    pulses = one.to_frame()
+    return pulses.iloc[:: len(pulses) // MOST_MARKERS + 1]
+
+
+def _limits(geometry: Geometry) -> np.ndarray:
+    """(3, 2): a cube around the detector."""
+    low, high = geometry.xyz.min(axis=0), geometry.xyz.max(axis=0)
+    return ((low + high) / 2)[:, None] + max(np.max(high - low), 1) * np.array([-0.5, 0.5])
+
+
+def _in_space(figure: Any, one: Events, arrows: Mapping[str, np.ndarray]) -> None:
+    space = figure.add_subplot(1, 2, 1, projection="3d", computed_zorder=False)
+    pulses, geometry, limits = _some_pulses(one), one.geometry, _limits(one.geometry)
     hard, soft = pulses[~pulses.auxiliary], pulses[pulses.auxiliary]
     for string in geometry.strings:
         space.plot(*string[[0, -1]].T, color="0.88", linewidth=0.6, zorder=0)
@@ -48,34 +69,101 @@ def event(one: Events, arrows: Mapping[str, np.ndarray] | None = None) -> None:
         hard.x, hard.y, hard.z, s=_size(hard), c=hard.time, cmap="turbo_r", depthshade=False
     )
     centre = (hard if len(hard) else pulses)[["x", "y", "z"]].mean().to_numpy()
-    named = ({} if one.direction is None else {"truth": one.truth[0]}) | dict(arrows or {})
+    named = ({} if one.direction is None else {"truth": one.truth[0]}) | dict(arrows)
     for (label, vector), colour in zip(named.items(), ["k", "m", "c", "y"], strict=False):
-        way = -unit(np.ravel(vector))
-        space.quiver(
-            *centre - 450 * way, *900 * way, color=colour, arrow_length_ratio=0.14, label=label
-        )
-    space.set(xlabel="x (m)", ylabel="y (m)", zlabel="z (m)", xlim=(-600, 600), ylim=(-600, 600))
-    space.set(zlim=(-550, 550), title=f"Event {one.event_id[0]}: red is early, blue late")
+        way = -0.8 * np.ptp(limits[0]) * unit(np.ravel(vector))
+        space.quiver(*centre - way / 2, *way, color=colour, arrow_length_ratio=0.14, label=label)
+    space.set(xlabel="x (m)", ylabel="y (m)", zlabel="z (m)", xlim=limits[0], ylim=limits[1])
+    space.set(zlim=limits[2], title=f"Event {one.event_id[0]}: red is early, blue late")
     space.set_box_aspect((1, 1, 1), zoom=0.9)
-    space.set(xticks=(-400, 0, 400), yticks=(-400, 0, 400), zticks=(-400, 0, 400))
+    space.locator_params(nbins=3)
     space.grid(False)
     if named:
         space.view_init(15, np.degrees(np.arctan2(way[1], way[0])) - 70)  # side on
         space.legend(loc="upper left")
-    _depth_against_time(figure.add_subplot(1, 2, 2), pulses)
+
+
+def sky_map(
+    pulses: Pulses,
+    weights: Weights = None,
+    geometry: Layout = None,
+    *,
+    event_id: int | None = None,
+    **options: Any,
+) -> None:
+    """An event, by default the first, and the smallest regions that hold its source with chances
+    of 68% and 90%, if its light is the neutrino's. The arguments are `kit.reconstruct`'s."""
+    ensemble, one = load_once(weights), None
+    for part in read_pulses(pulses, geometry):
+        rows = (
+            np.flatnonzero(part.event_id == event_id) if event_id is not None else range(len(part))
+        )
+        if len(rows) and (one is None or part.event_id[rows[0]] < one.event_id[0]):
+            one = part[rows[0]]
+    if one is None:
+        raise KitError(f"There is no event {event_id if event_id is not None else 'to draw'}.")
+    one = checked(one)[0]
+    vectors, *_, sky = Predictor(ensemble, strict=ensemble.alone, sky=True, **options).answer(one)
+    if sky is None:
+        raise KitError(NO_SKY)
+    figure = plt.figure(figsize=(10.5, 4.8), layout="constrained")
+    _in_space(figure, one, {"answer": vectors[0]})
+    _regions(figure.add_subplot(1, 2, 2), sky, unit(vectors), one.direction)
+
+
+def _regions(ax: Any, sky: Sky, answer: np.ndarray, truth: np.ndarray | None) -> None:
+    """Seen from the detector, with the answer in the middle. Distances from there are true."""
+    (azimuth,), (zenith,) = to_angles(answer)
+    sideways, up = (
+        to_vectors(azimuth + np.pi / 2, np.pi / 2),
+        to_vectors(azimuth, zenith - np.pi / 2),
+    )
+    core, radius_68, radius_90, rim = sky.radii(answer, [0.3, 0.68, 0.9, 0.99])[0]
+
+    # The grid is finest in the middle, so that it resolves a sharp core inside a wide halo.
+    steps = core * np.sinh(np.linspace(-1, 1, 401) * np.arcsinh(min(1.5 * rim, np.pi) / core))
+    x, y = np.meshgrid(steps, steps)
+    angle = np.hypot(x, y)
+    shrink = np.sinc(angle / np.pi) * (angle < np.pi)  # sin(angle) / angle
+    points = np.cos(angle)[..., None] * answer + shrink[..., None] * (
+        x[..., None] * sideways + y[..., None] * up
+    )
+    density = sky.density(0, points) * (angle < np.pi)
+    chances = (density * shrink * np.outer(np.gradient(steps), np.gradient(steps))).ravel()
+    order = np.argsort(-density.ravel())
+    levels = np.interp([0.9, 0.68], chances[order].cumsum(), density.ravel()[order])
+
+    levels, colours = [levels[0] * (1 - 1e-6), levels[1], 2 * density.max()], ["#c6dbef", "#4292c6"]
+    ax.contourf(np.degrees(x), np.degrees(y), density, levels, colors=colours)
+    for label, colour in zip(["90% region", "68% region"], colours, strict=True):
+        ax.fill([], [], color=colour, label=label)
+    ax.plot(0, 0, "k+", markersize=10, label="answer")
+    reach = max(np.abs(x[density >= levels[0]]).max(), np.abs(y[density >= levels[0]]).max())
+    if truth is not None:
+        off = angular_error(answer, truth)[0]
+        place = off * unit([truth[0] @ sideways, truth[0] @ up, 0])[:2]
+        ax.plot(*np.degrees(place), "r*", markersize=11, label="truth")
+        reach = max(reach, *np.abs(place))
+    limits = np.degrees(1.2 * reach) * np.array([-1, 1])
+    ax.set(xlabel="towards greater azimuth (degrees)", ylabel="towards the zenith (degrees)")
+    title = f"From azimuth {np.degrees(azimuth):.1f}°, zenith {np.degrees(zenith):.1f}°\n"
+    title += f"radii {np.degrees(radius_68):.3g}° and {np.degrees(radius_90):.3g}°"
+    title += f", background {sky.background[0]:.0%}" if np.isfinite(sky.background[0]) else ""
+    ax.set(xlim=limits, ylim=limits, aspect="equal", title=title)
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
 def _size(pulses: pd.DataFrame) -> pd.Series:
     return 24 * np.sqrt(pulses.charge).clip(upper=5)
 
 
-def _depth_against_time(ax: Any, pulses: pd.DataFrame) -> None:
+def _depth_against_time(ax: Any, pulses: pd.DataFrame, heights: np.ndarray) -> None:
     hard, soft = pulses[~pulses.auxiliary], pulses[pulses.auxiliary]
     ax.scatter(soft.time / 1e3, soft.z, s=12, color=GREY, marker="x", label="auxiliary")
     ax.scatter(
         hard.time / 1e3, hard.z, s=_size(hard), c=hard.time, cmap="turbo_r", label="not auxiliary"
     )
-    ax.set(xlabel="time (µs)", ylabel="z (m)", ylim=(-550, 550))
+    ax.set(xlabel="time (µs)", ylabel="z (m)", ylim=heights)
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
 
 

@@ -1,7 +1,7 @@
-"""Train and blend the shipped ensemble: python scripts/train_shipped.py FOLDER [MEMBER...]
+"""Train the shipped weights: python scripts/train_shipped.py FOLDER [START]
 
-It resumes where it was interrupted. Naming members trains only those, so that several processes
-can share the work. To ship the result, copy FOLDER/ensemble into weights/.
+START is a model file to go on from: the shipped transformer of this or of an earlier version.
+A run resumes where it was interrupted. To ship the result, copy FOLDER/ensemble into weights/.
 """
 
 import os
@@ -9,19 +9,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import kit
 
-INPUTS = {"selection": "first-light", "features": "fitted", "pulses": 192, "max_pulses": 192}
-SETTINGS = {"step_events": 384, "optimizer": "muon", "learning_rate": 0.005, "weight_decay": 0.03}
-SETTINGS |= {"validations": 3, "validation_events": 10_000}
-ATTENTION = {"width": 128, "heads": 4, "hidden": 256, "embedding_hidden": 128, "registers": 0}
-GRAPH = {"layers": 3, "neighbours": 5, "first_hidden": 96, "hidden": 96, "post_hidden": 192}
-# Each member's recipe, pulses in a batch, steps in each stage, and network.
-MEMBERS: dict[str, tuple[str, int, tuple[int, int], dict[str, Any]]] = {
-    "transformer": ("iseecube-small", 3_072, (3_000, 6_000), {"depths": [4], **ATTENTION}),
-    "lstm": ("lstm-small", 6_144, (2_200, 4_800), {"width": 64, "embedding": 96}),
-    "dynedge": ("dynedge-small", 3_072, (1_200, 2_800), {"width": 96, **GRAPH}),
-}
+NETWORK: dict[str, Any] = {"blocks": 4, "width": 128, "heads": 4, "hidden": 256, "block": "post"}
+NETWORK |= {"embedding_hidden": 128, "head_widths": [256, 128], "turn": False, "fit_steps": 2}
+NETWORK |= {"pulses": 192, "max_pulses": 384}
+SETTINGS: dict[str, Any] = {"tokens": 2_048, "step_events": 256, "augment": "resplit"}
+SETTINGS |= {"validation_events": 4_000, "resume": True}
+SEED, EVENTS, STEPS = 1003, 1_000_000, 3_800
 
 
 def surveyed_geometry() -> Path | None:
@@ -29,41 +26,53 @@ def surveyed_geometry() -> Path | None:
     path = Path(os.environ.get("GEOMETRY") or reference / "sensor_geometry.csv")
     if os.environ.get("GEOMETRY") or path.exists():
         return path
-    print("No GEOMETRY=sensor_geometry.csv was given: every stage uses the built-in geometry.")
+    print("No GEOMETRY=sensor_geometry.csv was given: training on the built-in geometry.")
     return None
 
 
-def simulated(folder: Path, events: int, file_events: int, **options: Any) -> Path:
+def simulated(folder: Path, events: int, **options: Any) -> Path:
     if not folder.exists():
-        kit.simulate(folder, events, 0, file_events=file_events, **options)
+        kit.simulate(folder, events, 0, file_events=25_000, geometry=surveyed_geometry(), **options)
     return folder
 
 
-def train(folder: Path, name: str, geometry: Path | None) -> None:
-    """A stage at a constant rate on the built-in geometry, then a falling one on the surveyed."""
-    recipe, tokens, steps, network = MEMBERS[name]
-    first, last = folder / f"{name}-1.safetensors", folder / f"{name}.safetensors"
-    start = {"schedule": "constant", "head_widths": [256, 128], **INPUTS, **network}
-    stages: list[tuple[Path, Path | None, dict[str, Any]]] = [
-        (first, None, {"recipe": recipe, **start}),
-        (last, geometry, {"recipe": "finetune", "init": first}),
-    ]
-    for stage, (out, layout, own) in enumerate(stages, 1):
-        options = {"seed": 1000 + stage, "geometry": layout, "varied": True}
-        data = simulated(folder / f"data-{stage}", 3_000_000, 100_000, **options)
-        settings: dict[str, Any] = {"steps": steps[stage - 1], "tokens": tokens, **SETTINGS}
-        kit.train(data=data, out=out, resume=True, **settings, **own)
+@torch.no_grad()
+def starting_model(file: str | None) -> kit.Model:
+    """An `iseecube` of the same sizes hands over all its weights; what it lacks starts at zero."""
+    model: Any = kit.build("sensor-transformer", **NETWORK)
+    if file is None:
+        return model
+    parent = kit.load(file)
+    if parent.architecture == model.architecture:
+        return parent
+    weights = model.state_dict()
+    for name, old in parent.state_dict().items():
+        if name == "embed.first.weight":
+            old = torch.nn.functional.pad(old, (0, model.inputs.width - old.shape[1]))
+            old = old[:, model.shown]
+        new = weights[name.replace("encoders.0", "blocks").replace("tokens", "token")].zero_()
+        new[tuple(map(slice, old.shape))] = old
+    model.card, model.card_checksum, model.detector = parent.card, model.checksum(), parent.detector
+    return model
 
 
-def main(folder: Path, names: list[str]) -> None:
-    geometry = surveyed_geometry()
-    for name in names or MEMBERS:
-        train(folder, name, geometry)
-    if not names:
-        data = simulated(folder / "data-blend", 150_000, 50_000, seed=1000, geometry=geometry)
-        files = [folder / f"{name}.safetensors" for name in MEMBERS]
-        print(kit.blend(files, data, out=folder / "ensemble"))
+def main(folder: Path, start: str | None) -> None:
+    varied = simulated(folder / "data-varied", EVENTS, seed=SEED, varied=True)
+    muon = {"optimizer": "muon", "learning_rate": 0.0015, "weight_decay": 0.03, "validations": 6}
+    out = folder / "varied.safetensors"
+    model: Any = kit.train(
+        starting_model(start), varied, out=out, steps=STEPS, **muon, **SETTINGS
+    ).model
+
+    # The chance of background depends on the mix of events, so the last layer meets the usual one.
+    usual, out = (
+        simulated(folder / "data-usual", 200_000, seed=1000),
+        folder / "transformer.safetensors",
+    )
+    model.requires_grad_(False).head.out.requires_grad_(True)
+    kit.train(model, usual, out=out, steps=300, learning_rate=0.001, validations=1, **SETTINGS)
+    print(kit.blend(out, usual, out=folder / "ensemble", events=10_000))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    main(Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else None)

@@ -7,8 +7,8 @@ import torch
 from conftest import make_events
 
 import kit
-from kit.data.features import first_light
 from kit.data.geometry import built_in_geometry
+from kit.data.sensors import first_light
 
 INPUTS = kit.Inputs(192, 192, "first-light", "fitted")
 HEADING = slice(29, 32)

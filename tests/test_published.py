@@ -17,9 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kit
 from benchmarks.published import plain_icemix, plain_tito
+from kit.data.ice import ICE
 from kit.environment import GPU_TOKENS
 from kit.inference.predict import Predictor
-from kit.published.icemix import ICE, StemIceMix
+from kit.published.icemix import StemIceMix
 from scripts import published_sets as sets
 
 SHRINK = 16

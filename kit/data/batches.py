@@ -16,6 +16,7 @@ from torch import Tensor
 from kit.data.events import Events, checked, pick
 from kit.data.features import Inputs, pulse_features
 from kit.data.folder import Data, open_data
+from kit.data.sensors import resplit
 from kit.data.splits import BatchIds, select, split
 from kit.environment import CPU_TOKENS, GPU_TOKENS, Device, ahead, builders, jit
 from kit.errors import KitError, announce, require_one_of, require_positive
@@ -286,6 +287,9 @@ def rotate(events: Events, rng: np.random.Generator) -> Events:
     return events.turned(int(rng.integers(6)))
 
 
+AUGMENTATIONS = {"rotate": rotate, "resplit": resplit}
+
+
 def events_part(
     events: Events,
     inputs: Inputs,
@@ -295,8 +299,8 @@ def events_part(
 ) -> Part:
     """`augment` changes each batch's events before their pulses are selected and sampled."""
     if isinstance(augment, str):
-        require_one_of("augmentation", augment, ["rotate"])
-    change = rotate if isinstance(augment, str) else augment
+        require_one_of("augmentation", augment, AUGMENTATIONS)
+    change = AUGMENTATIONS[augment] if isinstance(augment, str) else augment
     candidates = inputs.candidates(events)
     source = events if change else candidates
 

@@ -1,6 +1,7 @@
 """Many events in a few flat arrays, and the checks that they mean what the kit takes them to."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from kit.errors import KitError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from kit.data.pulses import Layout
 
 PULSE_TYPES = {"sensor": np.int16, "time": np.float32, "charge": np.float32, "auxiliary": np.bool_}
 MAX_PULSES = 5_000_000  # in one event; 45 times the most in the competition's first batch
@@ -38,12 +41,25 @@ class Events:
     geometry: Geometry
     direction: np.ndarray | None = None  # the labels, as unit vectors
     unrelated: np.ndarray | None = None  # simulation only: the label's neutrino left no light
-    one_per_sensor: bool = False  # see `first_light` in kit/data/features.py
+    one_per_sensor: bool = False  # see `first_light` in kit/data/sensors.py
     meta: dict[str, np.ndarray] = field(default_factory=dict)  # the meta file's further columns
+    light: np.ndarray | None = None  # with one pulse per sensor: a row on its later pulses
 
     def __post_init__(self) -> None:
         vars(self).update(event_id=np.asarray(self.event_id), offsets=np.asarray(self.offsets))
         vars(self).update(_valid_pulses(self))
+
+    @staticmethod
+    def from_frame(frame: "pd.DataFrame", geometry: "Layout" = None) -> "Events":
+        """From a row for each pulse, in any order, to events in the order of their ids.
+
+        It needs `time` in ns, and `sensor_id` or x, y and z in metres. Without `charge` each pulse
+        has 1, without `auxiliary` that is worked out, and without `event_id` it is all one event.
+        `geometry` is a geometry file or a data folder; by default the detector is IceCube.
+        """
+        from kit.data.pulses import from_frame
+
+        return from_frame(frame, geometry)
 
     def __len__(self) -> int:
         return len(self.event_id)
@@ -78,6 +94,7 @@ class Events:
             offsets=offsets,
             direction=None if self.direction is None else self.direction[rows],
             unrelated=None if self.unrelated is None else self.unrelated[rows],
+            light=None if self.light is None else self.light[pulses],
             meta={name: column[rows] for name, column in self.meta.items()},
             **{name: getattr(self, name)[pulses] for name in PULSE_TYPES},
         )
@@ -149,6 +166,8 @@ def _valid_pulses(events: Events) -> dict[str, np.ndarray]:
             keys = charge[start:end], sensor[start:end], time[start:end]
             order[start:end] = start + np.lexsort(keys)
         pulses = [column[order] for column in pulses]
+        if events.light is not None:
+            vars(events).update(light=events.light[order])
     return dict(zip(PULSE_TYPES, pulses, strict=True))
 
 
@@ -193,15 +212,24 @@ def checked(events: Events) -> tuple[Events, str | None]:
         return events, None
     if not 0.2 < (charge := np.quantile(some.charge, 0.25)) < 8:
         raise KitError(f"a faint pulse's charge is {charge:.3g}; it must be in photoelectrons.")
-    rule = make_rule(events.geometry, places=2, window=1000)
-    differs = _isolated(some.offsets, some.sensor, some.time, rule) != some.auxiliary
+    differs = flagged(some).auxiliary != some.auxiliary
     share = np.mean(np.add.reduceat(differs, starts, dtype=int) / some.counts)
     if share < (0.3 if 0 < some.auxiliary.mean() < 1 else 0.05):
         return events, None
     note = "The column auxiliary does not mark the pulses without local coincidence, as it should;"
     note += " the flag was worked out from the pulses."
-    flag = _isolated(events.offsets, events.sensor, events.time, rule)
-    return replace(events, auxiliary=flag), note
+    return flagged(events), note
+
+
+def flagged(events: Events) -> Events:
+    """With `auxiliary` worked out from the pulses."""
+    rule = _flag_rule(events.geometry)
+    return replace(events, auxiliary=_isolated(events.offsets, events.sensor, events.time, rule))
+
+
+@lru_cache(maxsize=4)
+def _flag_rule(geometry: Geometry) -> Rule:
+    return make_rule(geometry, places=2, window=1000)
 
 
 @jit()
@@ -255,7 +283,7 @@ def join(parts: list[Events]) -> Events:
         return first
     joined: dict[str, Any] = {
         name: np.concatenate([getattr(part, name) for part in parts])
-        for name in ["event_id", *PULSE_TYPES, "direction", "unrelated"]
+        for name in ["event_id", *PULSE_TYPES, "direction", "unrelated", "light"]
         if getattr(first, name) is not None
     }
     meta = {name: np.concatenate([part.meta[name] for part in parts]) for name in first.meta}

@@ -2,7 +2,8 @@
 
 "published" is six numbers, scaled as the published networks expect. "centred" also describes the
 pulse relative to its event, which a small network would take hours to work out. "fitted" adds how
-it lies to a fitted track and point. docs/reference.md explains each column.
+it lies to a fitted track and point. "sensor" adds the later pulses of its sensor, and what it takes
+to fit the track again. docs/reference.md explains each column.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kit.data.events import Events, to_offsets
+from kit.data.events import SPEED, Events
 from kit.data.fits import FITTED, fitted_features
 from kit.data.geometry import align, describe_detector
+from kit.data.sensors import LIGHT, first_light
 from kit.environment import jit
 from kit.errors import KitError, require_one_of
 
@@ -27,14 +29,12 @@ CENTRED = (
 TIME, CHARGE, AUXILIARY, OFFSET, _, _, SLOPE, _, _, FIRST_TIME, LATENESS = range(3, 14)
 SENSOR_CHARGE, ABOVE, BELOW, BEYOND_REACH, DEEPCORE = range(14, 19)
 EVENT_SIZE, EVENT_DURATION, EVENT_PULSES = range(19, 22)
+HIT = ("hit_x", "hit_y", "hit_z", "hit_time")  # from the fitted track's middle, in units of 500 m
 
 SELECTIONS = ("uniform", "non-auxiliary-first", "first-light", "earliest")
 MAX_CAP = 4_096  # attention and neighbour search grow with the square of this
 SMALLEST_CHARGE = 0.025  # the detector's own, which keeps the logarithm finite
 TRIGGER_TIME = 9_875  # ns; where the competition's clock puts the first non-auxiliary pulse
-NEAR_METRES, NEAR_NS = 280, 1_200  # an auxiliary pulse stays if a non-auxiliary one is this close
-ANCHORS = 64  # of the non-auxiliary sensors, at most this many are asked
-EARLY_SHARE = 0.01  # of a bright sensor's charge may be stray early pulses, which do not count
 
 FeatureFunction = Callable[[Events], ArrayLike]
 
@@ -49,6 +49,7 @@ FEATURES = {
     "published": FeatureSet(PUBLISHED, "published"),
     "centred": FeatureSet(CENTRED, "centred"),
     "fitted": FeatureSet(CENTRED + FITTED, "fitted"),
+    "sensor": FeatureSet(CENTRED + FITTED + HIT + LIGHT, "sensor"),
 }
 
 
@@ -93,6 +94,8 @@ class Inputs:
                 f"The features {self.features!r} are not registered; choose from "
                 f"{', '.join(FEATURES)}, or name the module of your own with --code FILE."
             )
+        if self.base == "sensor" and self.selection != "first-light":
+            raise KitError(f'The features {self.features!r} need selection="first-light".')
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -111,7 +114,9 @@ class Inputs:
 
     def candidates(self, events: Events) -> Events:
         """The events with just the pulses from which a sample is drawn."""
-        return first_light(events) if self.selection == "first-light" else events
+        if self.selection != "first-light":
+            return events
+        return first_light(events, describe=self.base == "sensor")
 
     def aligned(self, events: Events, detector: str | None = None) -> Events:
         """The events with the origin, sensor numbers and clock that a model has learnt."""
@@ -152,14 +157,17 @@ def _trigger_times(offsets: np.ndarray, time: np.ndarray, auxiliary: np.ndarray)
 def pulse_features(events: Events, rows: np.ndarray, chosen: np.ndarray, name: str) -> np.ndarray:
     """(events, pulses, features) for the pulse positions `chosen`; zeros where they are -1."""
     columns, base, function = FEATURES[name]
-    out = np.zeros((*chosen.shape, len(FEATURES[base].columns)), np.float32)
+    width = len(FEATURES["fitted" if base == "sensor" else base].columns)
+    out = np.zeros((*chosen.shape, width), np.float32)
     spans, xyz = events.offsets[rows[:, None] + [0, 1]], events.geometry.xyz
     if base == "published":
         _published(events.pulses, xyz, chosen, out)
     else:
         _centred(events.pulses, (xyz, events.geometry.deepcore), spans, chosen, out)
-    if base == "fitted":
-        fitted_features(events.pulses, xyz, spans, chosen, out)
+    if base in ("fitted", "sensor"):
+        middles = fitted_features(events.pulses, xyz, spans, chosen, out)
+    if base == "sensor":
+        out = np.concatenate([out, _sensor(events, spans, chosen, middles)], axis=2)
     if not function:
         return out
 
@@ -174,6 +182,22 @@ def pulse_features(events: Events, rows: np.ndarray, chosen: np.ndarray, name: s
     further = np.zeros((*chosen.shape, values.shape[1]), np.float32)
     further[chosen >= 0] = values[(chosen - spans[:, :1] + own.offsets[:-1, None])[chosen >= 0]]
     return np.concatenate([out, further], axis=2)
+
+
+def _sensor(
+    events: Events, spans: np.ndarray, chosen: np.ndarray, middles: np.ndarray
+) -> np.ndarray:
+    """The columns `HIT` and `LIGHT`."""
+    if events.light is None:
+        raise KitError("These events are first light alone; this model needs all their pulses.")
+    out = np.zeros((*chosen.shape, len(HIT + LIGHT)), np.float32)
+    if len(events.time):
+        time = events.time[chosen] - events.time.take(spans[:, :1], mode="clip")
+        out[..., :3] = (events.geometry.xyz[events.sensor[chosen]] - middles[:, None, :3]) / 500
+        out[..., 3] = (time * SPEED - middles[:, None, 3]) / 500
+        out[..., 4:] = events.light[chosen]
+        out[chosen < 0] = 0
+    return out
 
 
 @jit()
@@ -246,77 +270,3 @@ def _centred(
             row[EVENT_SIZE], row[EVENT_DURATION], row[EVENT_PULSES] = whole
         for pulse in range(start, end):
             first[sensor[pulse]], total[sensor[pulse]] = np.inf, 0
-
-
-def first_light(events: Events) -> Events:
-    """At most one pulse per sensor: the time of its first light, with its total charge.
-
-    A sensor's first photon has scattered least, so it says the most about direction. Most auxiliary
-    pulses are noise, and those that no light could explain go. That halves a typical event.
-    """
-    if events.one_per_sensor:
-        return events
-    counts = np.zeros(len(events), np.int64)
-    room = np.minimum(events.counts, len(events.geometry)).sum()
-    kept, charge = np.empty(room, np.int64), np.empty(room, np.float32)
-    _reduce(events.offsets, events.pulses, events.geometry.xyz, (counts, kept, charge))
-    kept = kept[: counts.sum()]
-    return replace(
-        events,
-        offsets=to_offsets(counts),
-        sensor=events.sensor[kept],
-        time=events.time[kept],
-        charge=charge[: len(kept)].copy(),
-        auxiliary=events.auxiliary[kept],
-        one_per_sensor=True,
-    )
-
-
-@jit()
-def _reduce(offsets: np.ndarray, pulses: tuple, xyz: np.ndarray, results: tuple) -> None:
-    (sensor, time, charge, auxiliary), (counts, kept, kept_charge) = pulses, results
-    total, so_far = np.zeros(len(xyz)), np.zeros(len(xyz))
-    has_signal, taken = np.zeros(len(xyz), np.bool_), np.zeros(len(xyz), np.bool_)
-    firsts, anchors, out = np.empty(len(xyz), np.int64), np.empty((4, ANCHORS), np.float32), 0
-    for event in range(len(counts)):
-        start, end, lit = offsets[event], offsets[event + 1], 0
-        for pulse in range(start, end):
-            here = sensor[pulse]
-            if not auxiliary[pulse]:
-                total[here] += charge[pulse]
-                if not has_signal[here]:
-                    has_signal[here], firsts[lit], lit = True, pulse, lit + 1
-        asked = min(lit, ANCHORS)
-        for anchor in range(asked):
-            pulse = firsts[anchor * lit // asked]
-            for axis in range(3):
-                anchors[axis, anchor] = xyz[sensor[pulse], axis]
-            anchors[3, anchor] = time[pulse] - time[start]
-
-        for pulse in range(start, end):
-            here = sensor[pulse]
-            if taken[here] or (auxiliary[pulse] and has_signal[here]):
-                continue
-            if auxiliary[pulse]:
-                now = np.float32(time[pulse] - time[start])
-                taken[here] = not asked or _is_near(anchors, asked, xyz, here, now)
-            else:
-                so_far[here] += charge[pulse]
-                taken[here] = so_far[here] >= EARLY_SHARE * total[here]
-            if taken[here]:
-                kept[out] = pulse
-                kept_charge[out] = charge[pulse] if auxiliary[pulse] else total[here]
-                out, counts[event] = out + 1, counts[event] + 1
-        for here in sensor[start:end]:
-            total[here], so_far[here], has_signal[here], taken[here] = 0, 0, False, False
-
-
-@jit(inline="always")
-def _is_near(anchors: np.ndarray, count: int, xyz: np.ndarray, here: int, now: np.float32) -> bool:
-    if not anchors[3, 0] - NEAR_NS < now < anchors[3, count - 1] + NEAR_NS:
-        return False
-    x, y, z, near = xyz[here, 0], xyz[here, 1], xyz[here, 2], 0
-    for i in range(count):
-        squared = (anchors[0, i] - x) ** 2 + (anchors[1, i] - y) ** 2 + (anchors[2, i] - z) ** 2
-        near += (squared < NEAR_METRES**2) & (abs(anchors[3, i] - now) < NEAR_NS)
-    return near > 0

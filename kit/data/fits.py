@@ -212,11 +212,14 @@ def _fit(hits: np.ndarray, guess: np.ndarray, track: bool, system: np.ndarray) -
 @fast
 def fitted_features(
     pulses: tuple, xyz: np.ndarray, spans: np.ndarray, chosen: np.ndarray, out: np.ndarray
-) -> None:
-    """Fill the last columns of `out`, those named in `FITTED`, for the pulses `chosen`."""
+) -> np.ndarray:
+    """Fill the last columns of `out`, those named in `FITTED`, for the pulses `chosen`.
+
+    Returns each track's middle: its x, y, z, and its time since the event's first pulse.
+    """
     sensor, time, charge, auxiliary = pulses
     hits, guess, system = np.empty((MOST_SENSORS, 5)), np.empty(7), np.empty((8, 8))
-    shown = np.empty((chosen.shape[1], 5))
+    shown, middles = np.empty((chosen.shape[1], 5)), np.zeros((len(chosen), 4))
 
     def fill(table: np.ndarray, i: int, pulse: int, zero: float) -> None:
         for axis in range(3):
@@ -240,6 +243,8 @@ def fitted_features(
 
         for track in (True, False):
             misfit = _fit(hits[:n], guess, track, system)
+            for axis in range(4 if track else 0):
+                middles[event, axis] = guess[axis]
             first = out.shape[2] - (FITTED_COLUMNS if track else POINT_COLUMNS)
             for i in range(length):
                 delay, ahead, aside, bearing = _against(guess, shown, i)
@@ -256,3 +261,4 @@ def fitted_features(
                         out[event, i, first + SOURCE + axis] = -2 * guess[4 + axis]
                 if track:
                     out[event, i, first + ALONG] = ahead / (abs(ahead) / 3 + 100)
+    return middles

@@ -36,10 +36,13 @@ SMALL_ROWS = 4_000_000  # up to here, reading a meta file again is quicker than 
 
 
 class DataFolder:
-    """Reads batches on request and never writes. `notes` lists what it has mended or left out."""
+    """Reads batches on request and never writes. `notes` lists what it has mended or left out.
 
-    def __init__(self, folder: PathLike) -> None:
-        self.path = as_path(folder)
+    With `labelled="test"`, the test files and their labels stand in for the train split.
+    """
+
+    def __init__(self, folder: PathLike, labelled: str = "train") -> None:
+        self.path, self._names = as_path(folder), {"train": labelled, "test": "test"}
         if self.path.is_file():
             raise KitError(f"{self.path} is a file; name the folder that holds {GEOMETRY_FILE}.")
         if not self.path.is_dir():
@@ -61,10 +64,13 @@ class DataFolder:
             announce(text)
 
     def file(self, split: str, batch_id: int) -> Path:
-        return self.path / split / f"batch_{batch_id}.parquet"
+        return self.path / self._names.get(split, split) / f"batch_{batch_id}.parquet"
+
+    def _meta_file(self, split: str) -> Path:
+        return self.path / f"{self._names.get(split, split)}_meta.parquet"
 
     def _files(self, split: str) -> list[int]:
-        names = (path.name for path in (self.path / split).glob("batch_*"))
+        names = (path.name for path in self.file(split, 0).parent.glob("batch_*"))
         matches = (re.fullmatch(r"batch_(\d+)\.parquet(\.zip)?", name) for name in names)
         return sorted({int(match[1]) for match in matches if match})
 
@@ -73,7 +79,7 @@ class DataFolder:
         require_one_of("split", split, ("train", "test"))
         if split not in self._meta:
             present = self._files(split) if split == "train" else None
-            self._meta[split] = _read_meta(self.path / f"{split}_meta.parquet", present)
+            self._meta[split] = _read_meta(self._meta_file(split), present)
         return self._meta[split]
 
     @property
@@ -91,7 +97,7 @@ class DataFolder:
 
     def meta(self, split: str, batch_id: int) -> np.ndarray:
         """One batch's rows of the meta file, as records."""
-        path, file = self.path / f"{split}_meta.parquet", self.file(split, batch_id)
+        path, file = self._meta_file(split), self.file(split, batch_id)
         if batch_id not in self.listed(split):
             raise KitError(f"{file} is {f'not in {path.name}' if file.exists() else 'missing'}.")
         records = self.listed(split)[batch_id]()
@@ -107,7 +113,8 @@ class DataFolder:
         event_id, labels = np.ascontiguousarray(meta["event_id"]), dict[str, Any]()
         if split == "train":
             labels["direction"] = to_vectors(meta["azimuth"], meta["zenith"]).astype(np.float32)
-            labels["unrelated"] = np.isin(event_id, self._unrelated)
+            if self._unrelated is not None:
+                labels["unrelated"] = np.isin(event_id, self._unrelated)
             labels["meta"] = {name: meta[name] for name in list(meta.dtype.names or [])[3:]}
         if skip_bad:
             columns, bad = _read_good_pulses(path, self.geometry)
@@ -124,10 +131,10 @@ class DataFolder:
         return events
 
     @cached_property
-    def _unrelated(self) -> np.ndarray:
+    def _unrelated(self) -> np.ndarray | None:
         path = self.path / UNRELATED_FILE
         if not path.exists():
-            return np.empty(0, np.int64)
+            return None
         return read_parquet(path, {"event_id": np.int64})["event_id"]
 
     def submission_ids(self) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kit.data.tables import read_csv, refuse_duplicates
+from kit.data.tables import find_header, read_csv, refuse_duplicates
 from kit.directions import turn
 from kit.environment import jit
 from kit.errors import KitError
@@ -26,6 +26,7 @@ class Geometry:
 
     xyz: np.ndarray
     file_ids: np.ndarray | None = None  # each row's id in the files, if those do not count from 0
+    origin: tuple[float, ...] = (0, 0, 0)  # where that lies in the files it was imported from
 
     def __len__(self) -> int:
         return len(self.xyz)
@@ -82,8 +83,18 @@ class Geometry:
 
 
 def read_geometry(path: PathLike) -> Geometry:
-    path = as_path(path)
-    table = read_csv(path, {"sensor_id": np.int64} | dict.fromkeys("xyz", np.float32))
+    """The competition's table, or GraphNeT's, whose sensors are numbered by their rows."""
+    path, theirs = as_path(path), [f"sensor_pos_{axis}" for axis in "xyz"]
+    present = find_header(path, ["sensor_id", *"xyz", *theirs])[0]
+    origin = [name for name in ("origin_x", "origin_y", "origin_z") if name in present]
+    if {*theirs} <= {*present}:
+        rows = np.stack(list(read_csv(path, dict.fromkeys(theirs, np.float32)).values()), axis=1)
+        rows = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]  # a module's tubes
+        table = {"sensor_id": np.arange(len(rows)), **dict(zip("xyz", rows.T, strict=True))}
+    else:
+        table = read_csv(
+            path, {"sensor_id": np.int64} | dict.fromkeys([*"xyz", *origin], np.float32)
+        )
     ids = table["sensor_id"]
     refuse_duplicates(path, "sensor_id", ids)
     if not 0 < len(ids) <= MAX_SENSORS:
@@ -91,7 +102,8 @@ def read_geometry(path: PathLike) -> Geometry:
     xyz, ids = np.stack([table[axis] for axis in "xyz"], axis=1)[np.argsort(ids)], np.sort(ids)
     if ids[0] < 0 or ids[-1] > MAX_SENSORS:
         raise KitError(f"{path}: sensor ids must be from 0 to {MAX_SENSORS:,}.")
-    return Geometry(xyz, None if ids[-1] == len(ids) - 1 else ids)
+    at = tuple(float(table.get(f"origin_{axis}", [0])[0]) for axis in "xyz")
+    return Geometry(xyz, None if ids[-1] == len(ids) - 1 else ids, at)
 
 
 @cache

@@ -96,12 +96,14 @@ def find_header(path: Path, wanted: Collection[str]) -> tuple[list[str], str, in
     """
     with reading(path):
         if is_parquet(path):
-            return [_plain(name) for name in pq.read_schema(path).names], "", 0
+            return [plain_name(name) for name in pq.read_schema(path).names], "", 0
         with open_text(path) as file:
             best: tuple[list[str], str, int] = ([], ",", 0)
             for number, line in enumerate(islice(file, 1_000), start=1):
                 for delimiter in ",;\t|":
-                    names = [_plain(name) for name in next(csv.reader([line], delimiter=delimiter))]
+                    names = [
+                        plain_name(name) for name in next(csv.reader([line], delimiter=delimiter))
+                    ]
                     if len({*names} & {*wanted}) > len({*best[0]} & {*wanted}):
                         best = names, delimiter, number
                 if {*wanted} <= {*best[0]}:
@@ -111,7 +113,7 @@ def find_header(path: Path, wanted: Collection[str]) -> tuple[list[str], str, in
     return best
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return "_".join(name.lower().strip('#" ').split())
 
 

@@ -19,6 +19,7 @@ from kit.files import (
     LITTER,
     PathLike,
     as_path,
+    free_name,
     one_or_many,
     output_folder,
     packaged,
@@ -26,6 +27,7 @@ from kit.files import (
 )
 
 if TYPE_CHECKING:  # the line fit is an ensemble too, and needs neither torch nor scipy
+    from kit.ensemble.sky import Calibration, Sky
     from kit.ensemble.stacker import Stack, Vote
     from kit.models.base import Model
 
@@ -57,11 +59,11 @@ UNIT_LENGTH = Curve([1.0], [1.0])
 
 @dataclass(frozen=True, repr=False)
 class Member:
-    """A model at a pulse cap. `lengths` brings its vectors to the common scale, if they are not."""
+    """A model at a pulse cap, or a table of answers. `lengths` brings it to the common scale."""
 
     path: Path
-    model: "Model"
-    pulses: int
+    model: Any  # a `Model` or a `Table`
+    pulses: int  # 0 for a table
     draws: int = DRAWS
     lengths: Curve | None = None
 
@@ -70,7 +72,16 @@ class Member:
 
     @property
     def name(self) -> str:
-        return f"{self.path.stem} @ {self.pulses}"
+        return self.path.name if self.is_table else f"{self.path.stem} @ {self.pulses}"
+
+    @property
+    def is_table(self) -> bool:
+        return not self.pulses
+
+    @property
+    def has_sky(self) -> bool:
+        """Has it learnt a distribution over the sky?"""
+        return bool(getattr(self.model, "has_sky", False))
 
     def scaled(self, vectors: np.ndarray) -> np.ndarray:
         return self.lengths.rescale(vectors) if self.lengths else vectors
@@ -94,7 +105,7 @@ class Ensemble:
     weights: list[list[float]] = field(default_factory=list)
     combiner: "Vote | Stack | None" = None
     rotations: bool = False
-    radius: Curve | None = None
+    calibration: "Calibration | None" = None  # stands in for the members' distributions
     fitted_on: Selection | None = None
     alone: bool = False  # it only stands for one model that was named
     stack: StackNetwork | None = None  # where all of its members answer, it answers in their place
@@ -102,6 +113,15 @@ class Ensemble:
 
     def __repr__(self) -> str:
         return f"Ensemble({', '.join(member.name for member in self.members) or 'the line fit'})"
+
+    @property
+    def has_sky(self) -> bool:
+        """Can it say how sure it is?"""
+        return bool(self.calibration) or any(member.has_sky for member in self.members)
+
+    @property
+    def networks(self) -> list[Member]:
+        return [member for member in self.members if not member.is_table]
 
     @property
     def parts(self) -> list[Member | StackNetwork]:
@@ -142,6 +162,15 @@ class Ensemble:
             mixed[complete] = self.combiner(vectors[:, complete], table[-1])
         return mixed
 
+    def sky(self, vectors: np.ndarray, distributions: dict[int, np.ndarray]) -> "Sky | None":
+        """The members' own distributions, by their positions, as one; or else a calibrated one."""
+        from kit.ensemble.sky import pooled
+
+        if distributions:
+            shares = [max(self.weights[-1][index], 0.01) for index in distributions]
+            return pooled(list(distributions.values()), shares)
+        return self.calibration and self.calibration.at(vectors)
+
 
 def average(members: list[Member], rotations: bool = False) -> Ensemble:
     """Equal weights, fitted on nothing. If any lengths are on their own scale, of unit vectors."""
@@ -160,7 +189,7 @@ def shipped_weights() -> Path:
 
 
 def load_ensemble(weights: Weights = None) -> Ensemble:
-    """A folder or its ensemble.json, a model or its file, "linefit", or else the shipped one."""
+    """A folder or its ensemble.json, a model or its file, a table, "linefit", or the shipped one."""
     if isinstance(weights, Ensemble):
         return weights
     if weights == "linefit":
@@ -174,10 +203,22 @@ def load_ensemble(weights: Weights = None) -> Ensemble:
         path = as_path(shipped_weights() if weights is None else weights)
         if path.is_dir() or path.suffix.lower() == ".json":
             return read_index(path, "icecube", _parse)
+        if is_table(path):
+            return Ensemble([table_member(path)], [[1.0]])
         model = load(path)
     if not hasattr(model.inputs, "max_pulses"):
         raise KitError(f"{path} is a model for other data than pulses.")
     return Ensemble([Member(path, model, model.inputs.max_pulses)], [[1.0]], alone=True)
+
+
+def is_table(path: Path) -> bool:
+    return bool({suffix.lower() for suffix in path.suffixes[-2:]} & {".csv", ".parquet", ".pq"})
+
+
+def table_member(path: Path, lengths: Curve | None = None) -> Member:
+    from kit.ensemble.table import Table
+
+    return Member(path, Table(path), pulses=0, draws=1, lengths=lengths)
 
 
 def _parse(record: dict[str, Any], folder: Path) -> Ensemble:
@@ -190,7 +231,8 @@ def _parse(record: dict[str, Any], folder: Path) -> Ensemble:
     if not isinstance(record.get("rotations", False), bool):
         raise KitError("rotations must be true or false, without quotes.")
     ensemble = Ensemble(members, weights, rotations=record.get("rotations", False))
-    ensemble.radius = _curve(record.get("radius"))
+    if record.get("calibration") or record.get("radius"):
+        ensemble.calibration = _calibration(record)
     if record.get("fitted_on"):
         ensemble.fitted_on = Selection.from_json(record["fitted_on"])
     if record.get("combiner"):
@@ -210,6 +252,8 @@ def _member(entry: dict[str, Any], folder: Path) -> Member:
     from kit.models.files import load
 
     path = member_file(folder, entry["file"])
+    if is_table(path):
+        return table_member(path, _curve(entry.get("lengths")))
     model = load(path)
     pulses, draws = int(entry["pulses"]), int(entry["draws"])
     if not (1 <= pulses <= (most := model.inputs.max_pulses) and 1 <= draws <= 1_000):
@@ -226,6 +270,16 @@ def _stack(path: Path, members: list[Member]) -> StackNetwork:
     if not count or widths != [stack.model.inputs.width] * count:
         raise KitError(f"{path.name} is not a stack over this ensemble's first members.")
     return stack
+
+
+def _calibration(record: dict[str, Any]) -> "Calibration":
+    from kit.ensemble.sky import Calibration, from_radii
+
+    radii = _curve(record.get("radius"))
+    calibration = from_radii(*radii) if radii else Calibration(**record["calibration"])
+    if not np.isfinite(calibration.at(np.ones((1, 3))).radii(np.ones((1, 3)), 0.68)).all():
+        raise KitError("a calibration needs finite lengths and values.")
+    return calibration
 
 
 def _curve(record: dict[str, Any] | None) -> Curve | None:
@@ -247,7 +301,11 @@ def save_ensemble(ensemble: Ensemble, folder: PathLike) -> Path:
 def write_into(ensemble: Ensemble, folder: Path, **further: Any) -> None:
     if unsaved := [member.name for member in ensemble.members if not member.path.is_absolute()]:
         raise KitError(f"{unsaved[0]} has no file; write one with kit.save, and name that.")
-    names = copy_members([part.path for part in ensemble.parts], folder)
+    tables = {member.path: member.model for member in ensemble.members if member.is_table}
+    names = copy_members([part.path for part in ensemble.parts if part.path not in tables], folder)
+    for path, table in tables.items():
+        names[path] = _upload_name(folder, path.name.split(".")[0], ".parquet")
+        table.write(folder / names[path])
     members = [
         {"file": names[m.path], "pulses": m.pulses, "draws": m.draws}
         | {"lengths": m.lengths and m.lengths._asdict()}
@@ -258,7 +316,7 @@ def write_into(ensemble: Ensemble, folder: Path, **further: Any) -> None:
         "members": members,
         "weights": ensemble.weights,
         "rotations": ensemble.rotations,
-        "radius": ensemble.radius and ensemble.radius._asdict(),
+        "calibration": ensemble.calibration and asdict(ensemble.calibration),
         "combiner": combiner and {type(combiner).__name__.lower(): asdict(combiner)},
         "fitted_on": ensemble.fitted_on and asdict(ensemble.fitted_on),
         "stack": ensemble.stack and names[ensemble.stack.path],
@@ -326,12 +384,14 @@ def member_file(folder: Path, name: str) -> Path:
 
 
 def copy_members(paths: Iterable[Path], folder: Path) -> dict[Path, str]:
-    """Copy the files in, under names that an upload to Kaggle leaves alone."""
     names: dict[Path, str] = {}
     for path in dict.fromkeys(paths):
-        stem = "".join(c if c.isascii() and (c.isalnum() or c in "-_") else "_" for c in path.stem)
-        while (folder / f"{stem}.safetensors").exists():
-            stem += f"-{len(names) + 1}"
-        names[path] = f"{stem}.safetensors"
+        names[path] = _upload_name(folder, path.stem, ".safetensors")
         shutil.copyfile(path, folder / names[path])
     return names
+
+
+def _upload_name(folder: Path, stem: str, suffix: str) -> str:
+    """One that an upload to Kaggle leaves alone."""
+    plain = "".join(c if c.isascii() and (c.isalnum() or c in "-_") else "_" for c in stem)
+    return free_name(folder, plain, suffix).name

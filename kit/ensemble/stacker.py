@@ -3,7 +3,6 @@
 The vote and the stacker mix (members, events, 3) vectors in other ways than a weighted sum.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,6 @@ from kit.directions import angular_error, length, score, unit
 from kit.ensemble.ensemble import Curve
 from kit.ensemble.weights import Metric, blended
 
-COVERAGE = 0.68
 MOST_BINS, LEAST_PER_BIN = 25, 100
 
 
@@ -95,23 +93,10 @@ def fit_stack(
 COMBINERS: dict[str, type[Vote] | type[Stack]] = {"vote": Vote, "stack": Stack}
 
 
-def _by_length(
-    vectors: np.ndarray, truth: np.ndarray, statistic: Callable[[np.ndarray], float]
-) -> Curve:
-    lengths, errors = np.nan_to_num(length(vectors)), angular_error(vectors, truth)
-    bins = np.array_split(np.argsort(lengths), np.clip(len(lengths) // LEAST_PER_BIN, 1, MOST_BINS))
-    return Curve(
-        [float(np.median(lengths[rows])) for rows in bins],
-        [float(statistic(errors[rows])) for rows in bins],
-    )
-
-
 def fit_lengths(vectors: np.ndarray, truth: np.ndarray) -> Curve:
     """From a member's own scale (kappa, say) to the mean cosine of its error, which is 0 to 1."""
-    curve = _by_length(vectors, truth, lambda errors: np.cos(errors).mean())
-    return curve._replace(values=np.maximum.accumulate(np.maximum(curve.values, 0.01)).tolist())
-
-
-def fit_radius(vectors: np.ndarray, truth: np.ndarray) -> Curve:
-    """From a vector's length to the angle that holds the truth 68% of the time."""
-    return _by_length(vectors, truth, lambda errors: np.quantile(errors, COVERAGE))
+    lengths, cosines = np.nan_to_num(length(vectors)), np.cos(angular_error(vectors, truth))
+    bins = np.array_split(np.argsort(lengths), np.clip(len(lengths) // LEAST_PER_BIN, 1, MOST_BINS))
+    means = np.maximum([cosines[rows].mean() for rows in bins], 0.01)
+    middles = [float(np.median(lengths[rows])) for rows in bins]
+    return Curve(middles, np.maximum.accumulate(means).tolist())

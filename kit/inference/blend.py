@@ -23,10 +23,13 @@ from kit.ensemble.ensemble import (
     Member,
     average,
     equal_weights,
+    is_table,
     model_files,
     save_ensemble,
+    table_member,
 )
-from kit.ensemble.stacker import angular_metric, fit_lengths, fit_radius, fit_stack, fit_vote
+from kit.ensemble.sky import calibrate
+from kit.ensemble.stacker import angular_metric, fit_lengths, fit_stack, fit_vote
 from kit.ensemble.weights import Stage, blended, eliminate, least_squares
 from kit.environment import choose_devices, choose_precision, find_data
 from kit.errors import KitError, announce, require_one_of, require_positive
@@ -46,10 +49,16 @@ Files = PathLike | Iterable[PathLike]
 def load_candidates(
     files: Files, caps: Iterable[int] | None = None, draws: int = DRAWS
 ) -> list[Member]:
-    """Each model at each cap that it can take; by default at its training cap and its largest."""
+    """Each model at each cap that it can take; by default at its training cap and its largest.
+
+    A CSV or parquet file is a table of answers.
+    """
     wanted, candidates = [int(cap) for cap in (() if caps is None else caps)], []
     require_positive(draws=draws, caps=min(wanted, default=None))
     for path in model_files(files):
+        if is_table(path):
+            candidates.append(table_member(path))
+            continue
         model = load(path)
         largest = model.inputs.max_pulses
         own = {min(cap, largest) for cap in wanted or (model.inputs.pulses, largest)}
@@ -77,6 +86,18 @@ def _predict(
     return Prediction(np.nan_to_num(answer.members[0]), np.array(scores), pace)
 
 
+def _look_up(member: Member, events: Events) -> Prediction:
+    vectors = member.model.look_up(events.event_id)
+    if (missing := np.isnan(vectors[:, 0]).sum()) == len(events):
+        raise KitError(
+            f"{member.path} holds none of the held-out events, such as {events.event_id[0]}, so it "
+            "cannot be weighed. Add its answers to them, or choose others with --batches."
+        )
+    if missing:
+        announce(f"{member.name} has no answer for {missing:,} of {len(events):,} events.")
+    return Prediction(np.nan_to_num(vectors), np.array([score(vectors, events.truth)]), 1e-3)
+
+
 def _predict_all(
     candidates: list[Member], events: Events, rotations: bool, options: dict[str, Any]
 ) -> list[Prediction]:
@@ -93,6 +114,9 @@ def _predict_all(
         choose_precision(options["precision"], devices[0]),
     )
     for number, member in enumerate(candidates, 1):
+        if member.is_table:
+            found.append(_look_up(member, events))
+            continue
         path = None
         # Code in a notebook cell can change unseen, so it is never cached.
         with suppress(KitError, OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
@@ -248,8 +272,9 @@ class Lab:
             print(f"The blend loses to its best member: taking {best.members[0].name} alone.")
             ensemble = best
         ensemble.fitted_on = self.parts["fit"].sampled(self.data, 256)
-        if len(self.truth["fit"]) >= FEWEST_EVENTS:
-            ensemble.radius = fit_radius(self.mixed(ensemble, "fit"), self.truth["fit"])
+        has_sky = any(member.has_sky for member in ensemble.members)
+        if len(self.truth["fit"]) >= FEWEST_EVENTS and not has_sky:
+            ensemble.calibration = calibrate(self.mixed(ensemble, "fit"), self.truth["fit"])
         return ensemble
 
     def _fit(self, method: str, keep: int, seconds_per_million: float = np.inf) -> Ensemble:
@@ -356,7 +381,8 @@ def blend(
     require_positive(keep=keep, seconds_per_million=seconds_per_million)
     caps = options.pop("caps", None)
     candidates = load_candidates(files, caps, options.pop("draws", DRAWS))
-    models = [c for c in candidates if caps is not None or c.pulses == c.model.inputs.max_pulses]
+    largest = {c.path: c for c in candidates}  # each file's caps come in rising order
+    models = candidates if caps is not None else list(largest.values())
     folder = open_data(data) if data is not None or find_data() else None
     out = output_folder(
         out, "blend", folder.path if folder else None, *(c.path for c in candidates)

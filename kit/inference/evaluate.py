@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kit.data import splits
 from kit.data.events import Events
 from kit.data.fits import line_fit
 from kit.data.folder import QUICK_EVENTS, Data, DataFolder, open_data
-from kit.data.splits import BatchIds, Selection, leaks, select, split
+from kit.data.splits import BatchIds, Selection, leaks, select
 from kit.directions import angular_error, length, to_angles
-from kit.ensemble.ensemble import Curve, Weights, load_ensemble
+from kit.ensemble.ensemble import Weights, load_ensemble
+from kit.ensemble.sky import Calibration, Sky, calibrate
 from kit.errors import require_one_of, require_positive
 from kit.files import PathLike, output_file, writing
 from kit.inference.predict import Predictor
 
 GROUPINGS = {"zenith": "true_zenith", "pulses": "pulses", "confidence": "confidence"}
+GROUPINGS |= {"energy": "energy"}
 ANGLE_RANGES = {"azimuth": (0, 2 * np.pi), "zenith": (0, np.pi)}
 OVERLAP_BINS = 50
 
@@ -41,14 +44,23 @@ class Evaluation:
         return {a: overlap_ratio(self.events[a], self.events[f"true_{a}"], a) for a in ANGLE_RANGES}
 
     def by(self, what: str, groups: int = 10) -> pd.DataFrame:
-        """The error in equally full groups of "zenith", "pulses" or "confidence"."""
-        require_one_of("grouping", what, GROUPINGS)
+        """The error in equally full groups of "zenith", "pulses", "confidence" or "energy"."""
+        require_one_of("grouping", what, [k for k, v in GROUPINGS.items() if v in self.events])
         values = self.events[GROUPINGS[what]]
         group = np.ceil(values.rank(pct=True) * groups)
         table = self.events.error.groupby(group).agg(["mean", "median", "sem", "size"])
         return table.set_index(values.groupby(group).median().rename(what))
 
+    def by_energy(self) -> pd.DataFrame | None:
+        """The median error in degrees in each factor of ten, if the meta file has an energy."""
+        if "energy" not in self.events or not (known := self.events.energy > 0).any():
+            return None
+        decade = 10 ** np.floor(np.log10(self.events.energy[known].astype(float)))
+        errors = np.degrees(self.events.error[known]).groupby(decade.rename("energy from"))
+        return errors.agg(["median", "size"]).set_axis(["median degrees", "events"], axis=1)
+
     def to_json(self) -> dict[str, Any]:
+        energies = self.by_energy()
         return {
             "data": str(self.data),
             "simulated": self.data.simulated,
@@ -57,6 +69,7 @@ class Evaluation:
             "score": self.score,
             "methods": self.table.to_dict("index"),
             "overlap": self.overlap(),
+            "by_energy": None if energies is None else energies.reset_index().to_dict("records"),
             "notes": self.notes,
         }
 
@@ -64,6 +77,10 @@ class Evaluation:
         title = f"Error in radians on {len(self.events):,} {self.data}, {self.selection}:"
         overlap = ", ".join(f"{angle} {ratio:.3f}" for angle, ratio in self.overlap().items())
         table = self.table.to_string(float_format="{:.4f}".format)
+        if (energies := self.by_energy()) is not None:
+            table += "\n" + energies.reset_index().to_string(
+                index=False, float_format="{:g}".format
+            )
         return "\n".join([title, table, f"Overlap ratio: {overlap}.", *self.notes])
 
 
@@ -72,6 +89,7 @@ def evaluate(
     weights: Weights = None,
     batches: BatchIds | None = None,
     *,
+    split: str = "train",
     events: int | None = None,
     time_noise: float | None = None,
     radius: bool = False,
@@ -82,21 +100,29 @@ def evaluate(
 ) -> Evaluation:
     """By default on the held-out report batch, or on up to `events` of it.
 
-    `time_noise` adds a score with that many ns of noise on every pulse time. `radius` adds each
-    event's 68% error radius; so does `per_event`, which also writes the events' table as CSV.
+    With `split="test"`, on all test events, if they have labels. `time_noise` adds a score with that
+    many ns of noise on every pulse time. `radius` adds each event's error radii and background; so
+    does `per_event`, which also writes the events' table as CSV.
     """
     require_positive(events=events, time_noise=time_noise)
     data, ensemble = open_data(data, QUICK_EVENTS), load_ensemble(weights)
     target = output_file(per_event, data.path, *ensemble.files) if per_event else None
+    require_one_of("split", split, ("train", "test"))
+    data = DataFolder(data.path, labelled="test") if split == "test" else data
     data.notes.clear()
-    held = split(data, [seen for member in ensemble.members for seen in member.model.trained_on])
+    held = splits.split(data, [seen for m in ensemble.members for seen in m.model.trained_on])
     selection = select(data, data.batch_ids("train") if batches is None else batches)
     # Of only one or two files, all events are scored, unless any were learnt from.
     learnt: Any = {name: [*filter(None, seen)] for name, seen in ensemble.learners.items()}
-    if batches is None and (len(selection.batches) > 2 or leaks(data, selection, learnt)):
-        selection = held.report
+    if batches is None and split == "train":
+        if len(selection.batches) > 2 or leaks(data, selection, learnt):
+            selection = held.report
     options: dict[str, Any] = {"precision": precision, "device": device, "seed": seed}
-    predictor, spare = Predictor(ensemble, **options), Predictor(ensemble, **options)
+    spare, origin, related = Predictor(ensemble, **options), "", []
+    if radius or target:
+        calibration, origin = _calibration(spare, data, held.fit, selection, events)
+        ensemble = replace(ensemble, calibration=calibration)
+    predictor = Predictor(ensemble, sky=bool(origin), **options)
     names = [member.name for member in ensemble.members]
     names = [n if names.count(n) == 1 else f"{n} ({i})" for i, n in enumerate(names, 1)]
     name, errors, frames = "ensemble" if names else "line fit", [], []
@@ -114,43 +140,67 @@ def evaluate(
         frame["azimuth"], frame["zenith"] = to_angles(answer.vectors)
         frame["true_azimuth"], frame["true_zenith"] = to_angles(part.truth)
         frame["error"], frame["confidence"] = errors[-1][name].to_numpy(), length(answer.vectors)
-        frames.append(frame.assign(pulses=part.counts))
+        frame["pulses"] = part.counts
+        if "energy" in part.meta:
+            frame["energy"] = part.meta["energy"]
+        if answer.sky:
+            frame["radius"] = answer.sky.with_background().radii(answer.vectors, 0.68)[:, 0]
+            frame = frame.assign(**uncertainty(answer.sky, answer.vectors))
+        related += [] if part.unrelated is None else [~part.unrelated]
+        frames.append(frame)
 
     scored, frame = pd.concat(errors), pd.concat(frames)
     rows = [(*interval(scored[method].to_numpy()), scored[method].median()) for method in scored]
     table = pd.DataFrame(rows, list(scored), ["mean", "95% within", "median"])
+    table["median degrees"] = np.degrees(table["median"])
     notes = [*leaks(data, selection, ensemble.learners), *data.notes, *predictor.problems]
     if names and (fallbacks := predictor.line_fit_rows + predictor.guessed_rows):
         notes.append(f"No member answered {fallbacks:,} events; the line fit or a guess stood in.")
-    if radius or target:
-        curve, source = _radius(spare, data, held.fit, selection, events)
-        if curve:
-            frame["radius"] = np.interp(frame.confidence, *curve)
-            source += f", and holds {(frame.error <= frame.radius).mean():.1%} of these events"
-        notes.append(f"The 68% error radius {source}.")
+    if origin:
+        notes.append(f"The error radii {origin}.")
+    if "radius" in frame:
+        notes += _coverage(frame, np.concatenate(related) if related else None)
     if target:
         with writing(target, keep_old=True) as temporary:
             frame.to_csv(temporary, float_format="%.6g")
     return Evaluation(data, selection, table, frame, notes)
 
 
-def _radius(
-    predictor: Predictor, data: DataFolder, fit: Selection, scored: Selection, limit: int | None
-) -> tuple[Curve | None, str]:
-    """The calibration that suits this data best, and where it comes from."""
-    from kit.ensemble.stacker import fit_radius
+def uncertainty(sky: Sky, vectors: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns that say how sure each answer is."""
+    radius_68, radius_90 = sky.radii(vectors, [0.68, 0.9]).T
+    return {"radius_68": radius_68, "radius_90": radius_90, "background": sky.background}
 
-    stored, origin = predictor.ensemble.radius, predictor.ensemble.fitted_on
-    if stored and origin and fit.shares_events(data, origin):
-        return stored, f"was calibrated on {fit}"
+
+def _calibration(
+    predictor: Predictor, data: DataFolder, fit: Selection, scored: Selection, limit: int | None
+) -> tuple[Calibration | None, str]:
+    """The calibration that suits this data best, if one is needed, and where radii come from."""
+    stored, origin = predictor.ensemble.calibration, predictor.ensemble.fitted_on
+    if any(member.has_sky for member in predictor.ensemble.members):
+        return None, "are the weights' own"
+    if stored and stored.background and origin and fit.shares_events(data, origin):
+        return stored, f"were calibrated on {fit}"
     if not fit.overlaps(scored):
         events = fit.read(data, limit)
-        return fit_radius(
-            predictor.answer(events).vectors, events.truth
-        ), f"was calibrated on {fit}"
+        vectors = predictor.answer(events).vectors
+        return calibrate(vectors, events.truth), f"were calibrated on {fit}"
     if stored:
-        return stored, "was calibrated on OTHER DATA, as no further labelled events are here"
-    return None, "is left out: no other labelled events are here to calibrate it on"
+        return stored, "were calibrated on OTHER DATA, as no further labelled events are here"
+    return None, "are left out: no other labelled events are here to calibrate them on"
+
+
+def _coverage(frame: pd.DataFrame, related: np.ndarray | None) -> list[str]:
+    """How often the radii hold the truth. Only a simulation knows which events are background."""
+    whole = (frame.error <= frame.radius).mean()
+    some, which = frame, "all events, any background among them"
+    if related is not None and related.any():
+        some, which = frame[related], "the events that are not background"
+    held = [(some.error <= some[name]).mean() for name in ("radius_68", "radius_90")]
+    return [
+        f"radius_68 and radius_90 hold {held[0]:.1%} and {held[1]:.1%} of {which}.",
+        f"radius, which allows for background, holds {whole:.1%} of all events.",
+    ]
 
 
 def interval(values: np.ndarray) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from typing import Any
 from kit.data.events import MAX_PULSES
 from kit.data.features import FEATURES
 from kit.data.folder import Data
-from kit.ensemble.ensemble import INDEX, Weights, average, is_member, shipped_weights
+from kit.ensemble.ensemble import INDEX, Weights, average, is_member, is_table, shipped_weights
 from kit.environment import attached, find_in_runs
 from kit.errors import KitError, announce
 from kit.files import PathLike, as_path
@@ -70,7 +70,7 @@ def gather_weights(
             return average(load_candidates(models, [MAX_PULSES]))
         weights = found[0] if found else shipped_weights()
     print(f"Weights: {weights}")
-    if isinstance(weights, str | Path) and weights != "linefit":
+    if isinstance(weights, str | Path) and weights != "linefit" and not is_table(Path(weights)):
         path = as_path(weights)
         folder = path.parent if path.suffix == ".json" else path
         inside = (file for file in folder.glob("*.safetensors") if is_member(file, quiet=True))

@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     import torch
 
     from kit.data.batches import Batch
+    from kit.ensemble.sky import Sky
     from kit.models.base import Model
 
 STALL_SECONDS = 300  # under a deadline, no batch is waited for longer than this
@@ -179,6 +181,7 @@ class Tally:
     dropped: int = 0  # for want of time, or because it stalled
     not_finite: int = 0
     failed: int = 0  # in batches that raised an error
+    missing: int = 0  # from a table
     extra_views: int = 0
     extra_views_dropped: int = 0
     seconds: float = 0.0
@@ -190,37 +193,62 @@ class Answer(NamedTuple):
     vectors: np.ndarray  # (events, 3); a fallback row has next to no length
     members: np.ndarray  # (members, events, 3); NaN where one gave no answer
     draws: np.ndarray  # (draws, members, events, 3), unturned and as the models gave them
+    sky: "Sky | None" = None  # if it was asked for, and the weights have one
 
 
 class Predictor:
     """An ensemble that is ready to run, with its counts so far. `strict` raises members' errors."""
 
     def __init__(
-        self, ensemble: Ensemble, seed: int = 0, strict: bool = False, **options: Any
+        self,
+        ensemble: Ensemble,
+        seed: int = 0,
+        strict: bool = False,
+        sky: bool = False,
+        **options: Any,
     ) -> None:
-        self.ensemble, self.seed, self.strict = ensemble, seed, strict
-        self.replicas = [Replicas(member.model, **options) for member in ensemble.members]
+        self.ensemble, self.seed, self.strict, self.wants_sky = ensemble, seed, strict, sky
         self.tallies = [Tally(member.name) for member in ensemble.members]
         self.line_fit_rows = self.guessed_rows = self.unstacked_rows = 0
         self.stacked = ensemble.stack.model.inputs.members if ensemble.stack else 0
-        for replicas in self.replicas[: self.stacked]:
-            replicas.method = "evidence"
+        self.replicas: dict[int, Replicas] = {}  # of each member that is a network, by its position
+        self.further: dict[int, int] = {}  # how many columns some give after their vectors
+        for index, member in enumerate(ensemble.members):
+            if member.is_table:
+                continue
+            self.replicas[index] = replicas = Replicas(member.model, **options)
+            if index < self.stacked:
+                replicas.method, self.further[index] = "evidence", member.model.evidence_width
+            elif sky and member.has_sky:
+                replicas.method, self.further[index] = "distribution", member.model.head.size - 3
         self.turns = 6 if ensemble.rotations else 1
         self.draws = max((member.draws for member in ensemble.members), default=1)
 
     @property
     def tokens(self) -> int:
         """Batches are built for the member that takes the largest; the others split them."""
-        return max(replicas.tokens for replicas in self.replicas)
+        return max(replicas.tokens for replicas in self.replicas.values())
 
     def answer(self, events: Events, deadline: float = np.inf, later: int = 0) -> Answer:
         """A direction for every event, leaving `later` events their share of the time that there
         is until the `time.monotonic()` deadline."""
-        shape = (len(self.replicas), len(events), 3)
+        shape = (len(self.tallies), len(events), 3)
         members = np.full(shape, np.nan, np.float32)
         draws = np.full((self.draws, *shape), np.nan, np.float32)
+        skies = {
+            index: np.full((len(events), width), np.nan, np.float32)
+            for index, width in self.further.items()
+            if index >= self.stacked
+        }
         if self.replicas:
-            self._fill(members, draws, events, deadline, later)
+            self._fill(members, draws, skies, events, deadline, later)
+        for index, member in enumerate(self.ensemble.members):
+            if member.is_table:
+                draws[0, index] = member.model.look_up(events.event_id)
+                members[index] = member.scaled(draws[0, index])
+                held = int(np.isfinite(draws[0, index, :, 0]).sum())
+                self.tallies[index].answered += held
+                self.tallies[index].missing += len(events) - held
         vectors = self.ensemble.mix(members)
         if len(unanswered := np.flatnonzero(~has_direction(vectors))):
             lines = line_fit_or_zero(events[unanswered])
@@ -228,20 +256,28 @@ class Predictor:
             vectors[unanswered] = 1e-6 * np.where(has_line[:, None], lines, GUESS)
             self.line_fit_rows += int(has_line.sum())
             self.guessed_rows += int((~has_line).sum())
-        return Answer(vectors, members, draws)
+        sky = self.ensemble.sky(vectors, skies) if self.wants_sky else None
+        return Answer(vectors, members, draws, sky)
 
     def _fill(
-        self, members: np.ndarray, draws: np.ndarray, events: Events, deadline: float, later: int
+        self,
+        members: np.ndarray,
+        draws: np.ndarray,
+        skies: dict[int, np.ndarray],
+        events: Events,
+        deadline: float,
+        later: int,
     ) -> None:
         aligned = {}
-        for model in (member.model for member in self.ensemble.members):
+        for model in (member.model for member in self.ensemble.networks):
             if _reading(model) not in aligned:
                 aligned[_reading(model)] = model.inputs.aligned(events, model.learnt_on)
         # Enough events for some dozens of batches, and so a bounded amount of memory.
-        size = max(self.tokens * len(self.replicas[0].devices) // self.turns, 500)
+        workers = max(len(replicas.devices) for replicas in self.replicas.values())
+        size = max(self.tokens * workers // self.turns, 500)
         chunks = [slice(start, start + size) for start in range(0, len(events), size)]
         # Each feature set has threads of its own, so that one that stalls holds up no other.
-        names = {member.model.inputs.features for member in self.ensemble.members}
+        names = {member.model.inputs.features for member in self.ensemble.networks}
         pools = {name: ThreadPoolExecutor(environment.builders()) for name in names}
         try:
             with closing(ahead(partial(self._plan, aligned, pools, deadline), chunks)) as plans:
@@ -249,14 +285,17 @@ class Predictor:
                 for chunk, plan in zip(bar, plans, strict=True):
                     count = len(events.event_id[chunk])
                     share = count / (len(events) - chunk.start + later)
-                    views = self._run(plan, count, share, deadline)
+                    views, further = self._run(plan, count, share, deadline)
+                    for index, columns in skies.items():
+                        columns[chunk] = further[index][0]
                     draws[:, :, chunk], seen = views[0], np.isfinite(views[..., :1]).sum((0, 1))
                     means = np.nansum(views, axis=(0, 1)) / np.where(seen, seen, np.nan)
                     for index, member in enumerate(self.ensemble.members):
                         members[index, chunk] = member.scaled(means[index])
         finally:
+            stalled = any(replicas.busy for replicas in self.replicas.values())
             for pool in pools.values():
-                pool.shutdown(wait=not any(r.busy for r in self.replicas), cancel_futures=True)
+                pool.shutdown(wait=not stalled, cancel_futures=True)
 
     def _plan(
         self, aligned: dict[Any, Events], pools: dict[str, Any], deadline: float, chunk: slice
@@ -266,7 +305,7 @@ class Predictor:
 
         shown, queues, plan = {}, {}, {}
         late = time.monotonic() >= deadline  # then nothing will run, and nothing need be built
-        for sixths, draw, index in np.ndindex(self.turns, self.draws, len(self.replicas)):
+        for sixths, draw, index in product(range(self.turns), range(self.draws), self.replicas):
             member = self.ensemble.members[index]
             inputs, cap = member.model.inputs, member.pulses
             if draw >= (1 if inputs.selection == "earliest" else member.draws):
@@ -295,11 +334,14 @@ class Predictor:
         count: int,
         share: float,
         deadline: float,
-    ) -> np.ndarray:
-        """(turns, draws, members, events, 3) for one chunk, in its share of the time left."""
-        views = np.full((self.turns, self.draws, len(self.replicas), count, 3), np.nan, np.float32)
-        width = self.ensemble.stack.model.inputs.width if self.ensemble.stack else 0
-        evidence = np.full((self.turns, count, self.stacked, width), np.nan, np.float32)
+    ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """One chunk, in its share of the time left: (turns, draws, members, events, 3) vectors,
+        and the first draw's (turns, events, columns) of each member that gives further columns."""
+        views = np.full((self.turns, self.draws, len(self.tallies), count, 3), np.nan, np.float32)
+        further = {
+            index: np.full((self.turns, count, width), np.nan, np.float32)
+            for index, width in self.further.items()
+        }
         until = time.monotonic() + share * (deadline - time.monotonic())
 
         def take_turn(sixths: int, draw: int, index: int, time_share: float = 1) -> None:
@@ -308,13 +350,15 @@ class Predictor:
             queue = plan[sixths, draw, index][0]
             if replicas.busy or began >= until or not queue:
                 return
-            patience = (deadline - began) / sum(not other.busy for other in self.replicas)
+            patience = (deadline - began) / sum(not other.busy for other in self.replicas.values())
             patience = min(patience, STALL_SECONDS) if deadline < np.inf else np.inf
             for rows, output in replicas.run(
                 queue, began + time_share * (until - began), deadline, patience
             ):
-                if index < self.stacked and isinstance(output, np.ndarray):
-                    output, evidence[sixths, rows, index] = output[:, :3], output[:, 3:]
+                if index in further and isinstance(output, np.ndarray):
+                    if not draw:
+                        further[index][sixths, rows] = output[:, 3:]
+                    output = output[:, :3]
                 vectors = self._count(tally, len(rows), output, extra=sixths + draw > 0)
                 views[sixths, draw, index, rows] = turn(vectors, -60 * sixths)
             tally.seconds += time.monotonic() - began
@@ -324,7 +368,7 @@ class Predictor:
         # Any network on every event beats a better one on a few, and the line fit on the rest. So
         # the first is the most valuable member whose pace can cover the chunk, or else the fastest.
         needs = {}
-        for index, replicas in enumerate(self.replicas if deadline < np.inf else []):
+        for index, replicas in self.replicas.items() if deadline < np.inf else []:
             if len(replicas.paces) < 3:
                 take_turn(0, 0, index, TRIAL_SHARE)
             queue, lengths = plan[0, 0, index]
@@ -334,7 +378,7 @@ class Predictor:
                 if needs[index] < until - time.monotonic():
                     needs[index] = 0
                     break
-        first = min(needs, key=needs.__getitem__, default=0)
+        first = min(needs, key=needs.__getitem__, default=min(self.replicas))
         for sixths, draw, index in sorted(plan, key=lambda key: (key[:2], key[2] != first)):
             take_turn(sixths, draw, index)
 
@@ -346,8 +390,9 @@ class Predictor:
                 else:
                     self.tallies[index].dropped += len(rows)
         if self.ensemble.stack:
+            evidence = np.stack([further[index] for index in range(self.stacked)], axis=2)
             self._stack(self.ensemble.stack.model, evidence, views)
-        return views
+        return views, further
 
     def _stack(self, model: "Model", evidence: np.ndarray, views: np.ndarray) -> None:
         """Put the stack's answer in the place of its members', wherever all of them gave one."""
@@ -390,7 +435,11 @@ class Predictor:
     def problems(self) -> list[str]:
         """A sentence for each way in which a member has let events down."""
         found = []
-        for tally, replicas in zip(self.tallies, self.replicas, strict=True):
+        for index, tally in enumerate(self.tallies):
+            if tally.missing:
+                found.append(f"{tally.member} has no answer for {tally.missing:,} events.")
+            if not (replicas := self.replicas.get(index)):
+                continue
             found += [f"{tally.member} had to leave {d}: {why}" for d, why in replicas.lost.items()]
             if tally.error:
                 found.append(f"{tally.member} failed on {tally.failed:,} events: {tally.error}")
@@ -407,9 +456,9 @@ class Predictor:
         return found
 
 
-def _reading(model: "Model") -> tuple[str | None, bool]:
+def _reading(model: "Model") -> tuple[str | None, bool, bool]:
     """Models that agree in this are given the same aligned events."""
-    return model.detector, model.inputs.base == "published"
+    return model.detector, model.inputs.base == "published", model.inputs.base == "sensor"
 
 
 def predict(
@@ -439,11 +488,13 @@ def predict(
     ensemble = load_ensemble(model)
     alone = ensemble.alone and ensemble is not model
     members = [
-        replace(m, pulses=pulses or m.pulses, draws=draws or (1 if alone else m.draws))
+        m
+        if m.is_table
+        else replace(m, pulses=pulses or m.pulses, draws=draws or (1 if alone else m.draws))
         for m in ensemble.members
     ]
     for member in members:
-        if member.pulses > (most := member.model.inputs.max_pulses):
+        if not member.is_table and member.pulses > (most := member.model.inputs.max_pulses):
             raise KitError(f"{member.path.stem} takes at most {most} pulses, not {pulses}.")
     events, note = checked(events)
     ensemble = replace(ensemble, members=members, rotations=rotations or ensemble.rotations)

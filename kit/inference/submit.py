@@ -146,7 +146,7 @@ def submit(
     write_submission(out, ids, vectors)
 
     failures, untried, pace = list[str](), list[str](), None
-    if ensemble.members and sample:
+    if ensemble.networks and sample:
         if any(t.error or t.not_finite or t.stalled >= STALL_SECONDS for t in predictor.tallies):
             failures = predictor.problems
         elif not any(tally.dropped for tally in predictor.tallies):
@@ -181,7 +181,7 @@ def _trial(
 ) -> tuple[list[str], list[str]]:
     """Failures on full batches or against a CPU in float32; and members that ran out of time."""
     failures, untried = [], []
-    for member in ensemble.members:
+    for member in ensemble.networks:
         alone = Ensemble([replace(member, draws=1, lengths=None)], [[1.0]])
         predictor = Predictor(alone, **options)
         for pulses in (member.pulses, min(member.pulses, 16)):  # the longest events, and the most

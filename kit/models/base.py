@@ -23,6 +23,7 @@ from kit.files import PathLike, as_path
 BUILT_IN = {name: f"kit.models.{name}" for name in ("dynedge", "graph", "lstm", "iseecube")}
 BUILT_IN |= {"icemix": "kit.published.icemix", "rna-reactivity": "kit.rna.network"}
 BUILT_IN |= {"icemix-stem": "kit.published.icemix"}
+BUILT_IN |= {"sensor-transformer": "kit.models.sensor_transformer"}
 BUILT_IN |= dict.fromkeys(("tito", "tito-stack"), "kit.published.tito")
 ARCHITECTURES: dict[str, type["Model"]] = {}
 IMPORTED: list[str] = []  # the files that `import_code` has run

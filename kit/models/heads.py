@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kit.data.batches import PulseBatch
-from kit.errors import require_one_of
+from kit.errors import KitError, require_one_of
 from kit.models.base import Model
 from kit.models.layers import full_precision, mlp
 
@@ -92,7 +93,53 @@ class AngleBins(Classifier):
         return azimuth + zenith
 
 
-HEADS = {"vector": Head, "sky-bins": SkyBins, "angle-bins": AngleBins}
+class Mixture(NamedTuple):
+    """Von Mises-Fisher parts: bells on the sphere, each about 1 / sqrt(kappa) radians wide."""
+
+    means: Tensor  # (events, parts, 3) unit vectors
+    kappas: Tensor  # (events, parts)
+    log_weights: Tensor  # (events, parts)
+    background: Tensor  # (events,) the logit of the chance that the light is not the label's
+
+    def log_density(self, direction: Tensor) -> Tensor:
+        """Given that the light is the labelled particle's."""
+        miss = (self.means - direction[:, None]).square().sum(-1) / 2  # 1 - cos, with no cancelling
+        peak = (self.kappas / -torch.expm1(-2 * self.kappas) / (2 * math.pi)).log()
+        return (self.log_weights + peak - self.kappas * miss).logsumexp(1)
+
+
+class SkyMixture(Head):
+    """The vector, a distribution over the sky around it, and the chance of background.
+
+    The vector has numbers of its own, since the direction with the least mean error is not where a
+    distribution peaks. The rest are, for each part, an offset, a sharpness and a weight.
+    """
+
+    parts = 3
+    size = 3 + 5 * parts + 1
+    sharpest = 1e5  # kappa; such a part is 0.2 degrees wide
+    start = 1.0, 2.5  # log kappa of the first part before any training, and its step to the next
+
+    def __init__(self, widths: Sequence[int], activation: str) -> None:
+        super().__init__(widths, activation)
+        nn.init.zeros_(self.out.weight[3:])  # they stay so until a loss trains the distribution
+        nn.init.zeros_(self.out.bias[3:])
+
+    def decode(self, output: Tensor) -> Tensor:
+        return output[:, :3]
+
+    def mixture(self, output: Tensor) -> Mixture:
+        sizes = [3, 3 * self.parts, self.parts, self.parts, 1]
+        vector, offsets, sharpness, logits, background = output.split(sizes, dim=1)
+        start = self.start[0] + self.start[1] * torch.arange(self.parts, device=output.device)
+        kappas = self.sharpest * (start + 2 * sharpness - math.log(self.sharpest)).sigmoid() + 1e-3
+        # An offset counts in its part's own widths, so that a sharp part starts on the answer.
+        offsets = offsets.unflatten(1, (self.parts, 3)) * (1 + kappas.detach()[..., None]).rsqrt()
+        means = F.normalize(F.normalize(vector, eps=0.2)[:, None] + offsets, dim=2)
+        return Mixture(means, kappas, logits.log_softmax(1), background[:, 0])
+
+
+HEADS = {"vector": Head, "sky-bins": SkyBins, "angle-bins": AngleBins, "sky-mixture": SkyMixture}
 
 
 def make_head(kind: str, widths: Sequence[int], activation: str) -> Head:
@@ -109,5 +156,25 @@ class Network(Model):
         """(events, width): what the head reads."""
         raise NotImplementedError
 
+    def outputs(self, batch: PulseBatch) -> Tensor:
+        """(events, head.size): the head's numbers, before they are decoded into a vector."""
+        return self.head(self.summarise(batch))
+
     def forward(self, batch: PulseBatch) -> Tensor:
-        return self.head.decode(self.head(self.summarise(batch)))
+        return self.head.decode(self.outputs(batch))
+
+    @property
+    def has_sky(self) -> bool:
+        """Has it learnt a distribution? A loss that reads only the vector leaves that untrained."""
+        return isinstance(self.head, SkyMixture) and bool(self.head.out.weight[3:].any())
+
+    def distribution(self, batch: PulseBatch) -> Tensor:
+        """The vector; each part's mean, kappa and weight; and the chance of background."""
+        if not isinstance(self.head, SkyMixture):
+            raise KitError('Only the head "sky-mixture" gives a distribution.')
+        output = self.outputs(batch)
+        means, kappas, log_weights, background = self.head.mixture(output)
+        parts = torch.cat([means, kappas[..., None], log_weights.exp()[..., None]], dim=2)
+        return torch.cat(
+            [self.head.decode(output), parts.flatten(1), background.sigmoid()[:, None]], 1
+        )

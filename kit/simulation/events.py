@@ -20,7 +20,7 @@ from kit.files import PathLike, writing_folder
 from kit.simulation import particles, readout
 from kit.simulation.light import Detector, add_light, light_tables, random_ice
 
-VERSION = 2  # part of a data set's name: raise it when a seed stops giving the same events
+VERSION = 3  # part of a data set's name: raise it when a seed stops giving the same events
 FILE_EVENTS = 200_000
 FIRST_TEST_BATCH = 661
 BLOCK = 500  # events that share one random ice and detector, and one seed
@@ -52,8 +52,12 @@ def simulate_events(
 
 
 def _in_order(geometry: Geometry) -> Geometry:
-    """With the sensors numbered along each string, as the search for lit ones needs."""
-    return Geometry(geometry.xyz[geometry.order])
+    """With the sensors numbered along each string, as the search for lit ones needs.
+
+    Particles are aimed at the origin, so a detector that lies far from it is moved there.
+    """
+    xyz, centre = geometry.xyz[geometry.order], geometry.xyz.mean(axis=0, dtype=float).round(2)
+    return Geometry((xyz - centre).round(3).astype("f4") if np.linalg.norm(centre) > 100 else xyz)
 
 
 def _random_detector(geometry: Geometry, rng: np.random.Generator, doubt: float) -> Detector:
@@ -119,7 +123,8 @@ def _simulate(
     sources, hits = np.empty((particles.MAX_SOURCES, 9)), np.empty((MAX_HITS, 3))
     events, none = [], len(kinds[:0])  # with a literal 0, numba would compile the callees twice
     for event, kind in enumerate(kinds):
-        origin = particles.random_direction(-1.0, 1.0)
+        above = kind == particles.ARRIVING_TRACK and random() < particles.FROM_ABOVE
+        origin = particles.random_direction(0.0 if above else -1.0, 1.0)
         direction[event, 0], direction[event, 1], direction[event, 2] = origin
         for _ in range(MAX_TRIES):
             if kind == particles.MUON:  # its label is a neutrino that passed unseen

@@ -20,6 +20,7 @@ from numpy.random import exponential, normal, poisson, random
 
 from kit.data.events import SPEED
 from kit.data.fits import GROUP_INDEX, inline
+from kit.data.ice import ICE, SURFACE
 from kit.environment import jit
 from kit.simulation.particles import DX, DY, DZ, GLOW, LENGTH, TIME, Vector, X, Y, Z
 
@@ -39,8 +40,6 @@ FARTHEST = 550  # metres
 NEAREST, RADIUS_STEP = RADII[0], np.log(RADII[1] / RADII[0])
 EARLIEST, LOGIT_STEP = LOGITS[0], LOGITS[1] - LOGITS[0]
 
-# IceCube's measurements (arXiv 1301.5361) in metres, averaged over 50 m from z = -500 upwards.
-SCATTERING = [74, 47, 35, 77, 55, 32, 42, 25, 6, 12, 26, 39, 26, 37, 23, 29, 31, 19, 15, 33, 17]
 TOP = 1500  # the table has a row per metre from -TOP to TOP
 FLOW = np.cos(np.radians(130)), np.sin(np.radians(130))
 
@@ -68,25 +67,25 @@ class Ice(NamedTuple):
 
 def random_ice(rng: np.random.Generator, doubt: float) -> Ice:
     """The measured layers with random errors, so that a model cannot learn one exact ice."""
-    heights, layers = np.arange(-TOP, TOP + 1), np.arange(-TOP, TOP + 1, 15)
-    measured = np.linspace(-500, 500, len(SCATTERING)) + rng.normal(0, 8)
-    rate = np.interp(heights, measured, rng.lognormal(0, 0.1, len(measured)) / SCATTERING)
-    rate *= np.interp(heights, layers, rng.lognormal(0, 0.25, len(layers)))  # finer than measured
-    rate *= rng.lognormal(-0.03, 0.05 * doubt)
-    tilt = rng.normal(0, 0.02), rng.normal(0, 0.02)
+    depth, scattering, _ = np.array(ICE[::-1]).T
+    layers = SURFACE - depth + rng.normal(0, 4 * doubt)
+    rate = np.interp(np.arange(-TOP, TOP + 1), layers, rng.lognormal(0, 0.1, len(ICE)) / scattering)
+    rate *= rng.lognormal(0, 0.05 * doubt)
+    tilt = rng.normal(0, 0.02 * doubt), rng.normal(0, 0.02 * doubt)
     return Ice(np.cumsum(rate), tilt, rng.uniform(0.02, 0.1), rng.lognormal(0, 0.07 * doubt))
 
 
 @inline
 def scattering_length(ice: Ice, start: Vector, end: Vector) -> float:
-    """The mean over a path, which wanders 8 m up and down."""
+    """The mean over a path, which wanders up and down: the more so, the longer it is."""
     slope_x, slope_y = ice.tilt
     z, other_z = (
         start[2] + slope_x * start[0] + slope_y * start[1],
         end[2] + slope_x * end[0] + slope_y * end[1],
     )
-    low = min(max(int(min(z, other_z)) - 8 + TOP, 0), 2 * TOP - 1)
-    high = max(min(int(max(z, other_z)) + 8 + TOP, 2 * TOP), low + 1)
+    wander = 6 + 0.07 * (abs(end[0] - start[0]) + abs(end[1] - start[1]))
+    low = min(max(int(min(z, other_z) - wander + TOP), 0), 2 * TOP - 1)
+    high = max(min(int(max(z, other_z) + wander + TOP), 2 * TOP), low + 1)
     x, y, z = end[0] - start[0], end[1] - start[1], end[2] - start[2]
     along = x * FLOW[0] + y * FLOW[1]
     lean = (2 * along * along - x * x - y * y) / (x * x + y * y + z * z + 1)

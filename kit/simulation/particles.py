@@ -16,6 +16,7 @@ MAX_SOURCES = 96
 
 MUON, ARRIVING_TRACK, STARTING_TRACK, CASCADE = range(4)
 COINCIDENT_SHARE = 0.1
+FROM_ABOVE = 0.22  # of arriving tracks, the excess that comes from the upper half of the sky
 
 TRACK_PER_GEV = 5.0  # a cascade shines like this many metres of muon track
 IONISATION, RADIATION = 0.24, 3.3e-4  # a muon loses IONISATION + RADIATION * energy, in GeV/m
@@ -35,7 +36,7 @@ class Mix(NamedTuple):
 def random_mix(rng: np.random.Generator) -> Mix:
     """More of what a network learns from: neutrinos, and among them the dimmest and brightest."""
     kinds = tuple(map(float, rng.dirichlet([6, 4.5, 5, 4.5])))
-    return Mix(kinds, rng.uniform(0.1, 0.5), rng.uniform(0.003, 0.02))
+    return Mix(kinds, rng.uniform(0.1, 0.5), rng.uniform(0.005, 0.035))
 
 
 @jit()
@@ -116,8 +117,8 @@ def add_atmospheric_muon(sources: np.ndarray, n: int, time: float) -> int:
     """Muons from an air shower: always down-going, mostly steep, sometimes several at once."""
     steepness = max(random() ** (1 / 3.3), 0.1)
     way = random_direction(-steepness, -steepness)
-    count = np.floor(_power_law(1.0, 300.0, 2.4))
-    energy = exponential(130) * _power_law(1.0, 1e3, 2.2) + 10
+    count = np.floor(_power_law(1.0, 300.0, 2.9))
+    energy = exponential(130) * _power_law(1.0, 1e3, 2.6) + 10
     return _add_muons(sources, n, _entry(way), time, way, energy, count)
 
 
@@ -129,11 +130,11 @@ def add_neutrino(
     way = (-origin[0], -origin[1], -origin[2])
     arriving = kind == ARRIVING_TRACK
     in_core = not arriving and random() < mix.in_core
-    energy = _power_law(6.0, 500.0, 0.7) if in_core else _power_law(30.0, 1e7, 0.8)
+    energy = _power_law(6.0, 500.0, 0.7) if in_core else _power_law(30.0, 1e7, 0.7)
     if not in_core and random() < mix.cosmic:
         energy = _power_law(3e3, 5e7, 0.22)
-    if random() > np.exp(-max(way[2], 0) * (energy / 3e4) ** 0.5):
-        return n  # absorbed on its way through the Earth
+    if random() > np.exp(-max(way[2], 0) * (energy / 100) ** 0.2):
+        return n  # lost in the Earth; this law is fitted to the real up-going shares
     inelasticity = 1.0 if kind == CASCADE else random() ** 1.5
     muon_energy = (1 - inelasticity) * energy
     # The products recoil from one another, the less so the higher their energy.

@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kit.data.batches import PulseBatch
 from kit.errors import KitError, require_one_of
 from kit.models.base import Model
-from kit.models.heads import Classifier, Network
+from kit.models.heads import Classifier, Mixture, Network, SkyMixture
 from kit.models.layers import full_precision
 
 SECOND_WEIGHT = 0.05  # of the other loss, in "angle+other"
+LIKELIHOOD_WEIGHT = 0.05  # which the head "sky-mixture" adds; more would cost mean error
 
 
 def _length(vectors: Tensor) -> Tensor:
@@ -48,13 +50,30 @@ def von_mises_fisher(vectors: Tensor, truth: Tensor) -> Tensor:
     return miss + (-torch.expm1(-2 * kappa) / kappa).log() + math.log(2 * math.pi)
 
 
+def negative_log_likelihood(mixture: Mixture, truth: Tensor, unrelated: Tensor | None) -> Tensor:
+    """Of a label that follows the mixture or, if the light is background, falls anywhere.
+
+    Labels alone tell the two apart. Where a simulation says which it was, only that term counts.
+    """
+    signal = F.logsigmoid(-mixture.background) + mixture.log_density(truth)
+    background = F.logsigmoid(mixture.background) - math.log(4 * math.pi)
+    if unrelated is None:
+        return -torch.logaddexp(signal, background)
+    return -torch.where(unrelated, background, signal)
+
+
 VECTOR_LOSSES = {"vector-norm": vector_norm, "mse": mse, "von-mises-fisher": von_mises_fisher}
 BASIC = [*VECTOR_LOSSES, "cross-entropy"]
 LOSSES = [*BASIC, *(f"angle+{name}" for name in BASIC), "own"]
 
 
-def make_loss(name: str | Callable, model: Model) -> Callable[[Model, PulseBatch], Tensor]:
-    """A function that runs a model on a batch, and gives each event's loss."""
+def make_loss(
+    name: str | Callable, model: Model, true_labels: bool = True
+) -> Callable[[Model, PulseBatch], Tensor]:
+    """A function that runs a model on a batch, and gives each event's loss.
+
+    A distribution learns only from `true_labels`: around a teacher's answers it would be too sure.
+    """
     if callable(name):
         return name
     require_one_of("loss", name, LOSSES)
@@ -71,18 +90,18 @@ def make_loss(name: str | Callable, model: Model) -> Callable[[Model, PulseBatch
 
     def loss(model: Model, batch: PulseBatch) -> Tensor:
         assert batch.direction is not None
-        if isinstance(model, Network) and isinstance(model.head, Classifier):
-            head: Classifier = model.head
-            logits = head(model.summarise(batch))
-            vectors = head.decode(logits)
+        head = getattr(model, "head", None)
+        if isinstance(model, Network) and isinstance(head, Classifier | SkyMixture):
+            outputs = model.outputs(batch)
+            vectors = head.decode(outputs)
         else:
             vectors = model(batch).float()
 
         def against(truth: Tensor) -> Tensor:
             if name not in ("vector-norm", "mse"):  # only these can learn a teacher's lengths
-                truth = torch.nn.functional.normalize(truth, dim=-1)
-            if basic == "cross-entropy":
-                value = head.cross_entropy(logits, truth)
+                truth = F.normalize(truth, dim=-1)
+            if isinstance(head, Classifier) and basic == "cross-entropy":
+                value = head.cross_entropy(outputs, truth)
             else:
                 value = VECTOR_LOSSES[basic](vectors, truth)
             return value if name == basic else angle(vectors, truth) + SECOND_WEIGHT * value
@@ -94,6 +113,10 @@ def make_loss(name: str | Callable, model: Model) -> Callable[[Model, PulseBatch
                 # the two keeps the expected loss, and cancels the noise in its gradient.
                 both = (values + against(-batch.direction)) / 2
                 values = torch.where(batch.unrelated, both, values)
+            if isinstance(head, SkyMixture) and true_labels:
+                mixture = head.mixture(outputs)
+                surprise = negative_log_likelihood(mixture, batch.direction, batch.unrelated)
+                values = values + LIKELIHOOD_WEIGHT * surprise
             return values
 
     return loss

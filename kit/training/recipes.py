@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kit.data.batches import AUGMENTATIONS
 from kit.data.features import Inputs
 from kit.errors import KitError, require_one_of, require_positive
 from kit.models.base import ARCHITECTURES, BUILT_IN, Model, architecture, create
@@ -46,7 +47,7 @@ class Settings:
         for name, choices in [
             ("optimizer", OPTIMIZERS),
             ("schedule", SCHEDULES),
-            ("augment", ["rotate"]),
+            ("augment", AUGMENTATIONS),
         ]:
             if isinstance(getattr(self, name), str):
                 require_one_of(name, getattr(self, name), choices)
@@ -168,7 +169,19 @@ _ISEECUBE = Recipe("iseecube", {}, _published(256, 256, "non-auxiliary-first"), 
 _TWO_ENCODERS = _ISEECUBE.changed(depths=(6, 12), pulses=196, max_pulses=196, positions=196)
 _ICEMIX = Recipe("icemix", {}, _published(192, 512), replace(TRANSFORMER, loss="von-mises-fisher"))
 
+# Sized for one Kaggle session on two T4s.
+_SENSOR = Recipe(
+    "sensor-transformer",
+    inputs=Inputs(128, 384, "first-light", "sensor"),
+    settings=replace(FULL, steps=50_000, step_events=2_048, optimizer="muon", learning_rate=2e-3),
+)
+
 RECIPES = {
+    "sensor-transformer": _SENSOR,
+    "sensor-transformer-small": replace(_SENSOR, settings=SMALL).changed(
+        blocks=2, width=48, heads=2, hidden=96, embedding_hidden=64, fit_steps=1,
+        head_widths=(128,), pulses=64, max_pulses=192,
+    ),
     "dynedge": _DYNEDGE,
     **{f"dynedge-{n}": _DYNEDGE.changed(layers=n, head_widths=_DEEP_HEAD) for n in (4, 5, 6)},
     "dynedge-qudata": _DYNEDGE.changed(

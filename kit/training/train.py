@@ -33,7 +33,9 @@ from kit.training.recipes import find_recipe
 from kit.training.sizes import MOST_VALIDATION_ITEMS
 from kit.training.trainer import TrainingData, fit
 
-UNRELATED_KEPT = 0.25  # simulated events with a random label teach only when to be unsure
+# Simulated events with a random label teach only when to be unsure. So just this share of them is
+# drawn, and each counts for those left out.
+UNRELATED_KEPT = 0.25
 
 
 def train(
@@ -87,7 +89,10 @@ def train(
         plan = recipe_after(parent, recipe) if parent else find_recipe(recipe)
         start = start_from(recipe, plan.changed(**changes).lasting(steps, minutes), parent)
     model, settings = start.model, start.settings
-    loss_function = make_loss(settings.loss, model)  # refuse a bad one before any data is simulated
+    # A bad loss is refused before any data is simulated.
+    loss_function = make_loss(settings.loss, model, true_labels=teacher is None)
+    if not settings.event_weight:
+        loss_function = partial(_making_up_for_thinning, loss_function)
     data, taught_by = open_data(data), None if teacher is None else load_ensemble(teacher)
     out = output_model(out, init, data.path, *(taught_by.files if taught_by else []))
     learners = {"the starting model": model.learnt}
@@ -96,7 +101,7 @@ def train(
     training, validation = _choose_batches(data, earlier, batches, validate_on)
     if processes > 1:
         arguments |= changes | {"data": data.path, "processes": 1, "callback": None}
-        models = [model, *(member.model for member in (taught_by.members if taught_by else []))]
+        models = [model, *(member.model for member in (taught_by.networks if taught_by else []))]
         launch(processes, partial(train, **arguments), models, callback)
         return Run(out)
 
@@ -138,7 +143,7 @@ def train(
     identity = {"data": data.name, "training": str(training), "validation": str(validation)}
     identity["content"] = _content(data, training, validation.sampled(data))
     if taught_by:
-        checksums = [(member.model.checksum(), member.pulses) for member in taught_by.members]
+        checksums = [(member.model.checksum(), member.pulses) for member in taught_by.networks]
         identity["teacher"] = digest(repr((checksums, taught_by.weights)).encode())
     card = {
         "trained_on": [asdict(selection) for selection in dict.fromkeys([*earlier, training])],
@@ -159,6 +164,13 @@ def train(
     )
     options |= {"out": out, "resume": resume, "callback": callback, "quiet": quiet}
     return fit(start, given, loss_function, minutes=steps and minutes, **options)
+
+
+def _making_up_for_thinning(loss: Callable, model: Model, batch: PulseBatch) -> Tensor:
+    losses = loss(model, batch)
+    if batch.unrelated is None or getattr(losses, "shape", None) != batch.unrelated.shape:
+        return losses  # the trainer names a wrong shape
+    return losses.where(~batch.unrelated, losses / UNRELATED_KEPT)
 
 
 def _choose_batches(

@@ -58,7 +58,12 @@ def starting_model(file: str | None) -> kit.Model:
 
 def main(folder: Path, start: str | None) -> None:
     varied = simulated(folder / "data-varied", EVENTS, seed=SEED, varied=True)
-    muon = {"optimizer": "muon", "learning_rate": 0.0015, "weight_decay": 0.03, "validations": 6}
+    muon: Any = {
+        "optimizer": "muon",
+        "learning_rate": 0.0015,
+        "weight_decay": 0.03,
+        "validations": 6,
+    }
     out = folder / "varied.safetensors"
     model: Any = kit.train(
         starting_model(start), varied, out=out, steps=STEPS, **muon, **SETTINGS

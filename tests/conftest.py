@@ -107,6 +107,14 @@ def shrunk(recipe):
     """Changes that keep a recipe's structure and make it small."""
     return {
         "dynedge": TINY,
+        "sensor-transformer": {
+            "width": 16,
+            "heads": 2,
+            "hidden": 16,
+            "embedding_hidden": 16,
+            "blocks": 2,
+            "head_widths": [16],
+        },
         "tito": {"width": 16, "heads": 2, "hidden": 16, "blocks": 2, "post_hidden": 16},
         "graph": {"width": 16, "head_widths": [16]},
         "lstm": {"width": 8, "head_widths": [16]},
@@ -125,6 +133,14 @@ def shrunk(recipe):
             "fourier": 0 if "small" in recipe else 8,
         },
     }[kit.RECIPES[recipe].architecture]
+
+
+def unzeroed(model):
+    """With no layer left at zero, so that every path counts."""
+    rng = np.random.default_rng(0)
+    for parameter in model.parameters():
+        parameter.data += parameter.new_tensor(rng.normal(0, 0.05, parameter.shape))
+    return model
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from kit.environment import choose_devices, choose_precision
 DEVICE = choose_devices()[0]
 TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 # A CPU runs the same lines, so one family for each kind of layer will do there.
-RECIPES = ["lstm-small", "iseecube-small"]
+RECIPES = ["lstm-small", "iseecube-small", "sensor-transformer-small"]
 RECIPES += ["dynedge-small", "pointnet-small", "icemix-small"] if DEVICE.type == "cuda" else []
 
 

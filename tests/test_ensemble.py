@@ -7,7 +7,8 @@ from scipy.optimize import minimize
 
 import kit
 from kit.ensemble.ensemble import Ensemble
-from kit.ensemble.stacker import Vote, angular_metric, fit_lengths, fit_radius, fit_stack
+from kit.ensemble.sky import calibrate
+from kit.ensemble.stacker import Vote, angular_metric, fit_lengths, fit_stack
 from kit.ensemble.weights import eliminate, powell
 from kit.inference.blend import METHODS
 from kit.inference.evaluate import overlap_ratio, with_time_noise
@@ -70,14 +71,15 @@ def with_kappa(seed):
 
 
 def test_calibrations_hold_on_fresh_events():
-    radius, lengths = fit_radius(*with_kappa(0)), fit_lengths(*with_kappa(0))
+    calibration, lengths = calibrate(*with_kappa(0)), fit_lengths(*with_kappa(0))
     vectors, truth = with_kappa(1)
     errors, scaled = (
         kit.angular_error(vectors, truth),
         np.linalg.norm(lengths.rescale(vectors), axis=1),
     )
+    radius = calibration.at(vectors).with_background().radii(vectors, 0.68)[:, 0]
     for half in (scaled < np.median(scaled), scaled >= np.median(scaled)):
-        assert 0.65 < (errors <= radius.at(vectors))[half].mean() < 0.71
+        assert 0.65 < (errors <= radius)[half].mean() < 0.71
         assert scaled[half].mean() == pytest.approx(np.cos(errors[half]).mean(), abs=0.02)
 
 
@@ -151,7 +153,7 @@ def test_evaluation_details(members, data, tmp_path):
         (tmp_path / "events.csv")
         .read_text()
         .splitlines()[0]
-        .endswith("error,confidence,pulses,radius")
+        .endswith("error,confidence,pulses,radius,radius_68,radius_90,background")
     )
     assert "calibrated on batch 3" in result.notes[0]
     assert 0 < abs(result.table["mean"]["ensemble, 5 ns of noise"] - result.score) < 0.05

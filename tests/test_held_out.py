@@ -43,7 +43,8 @@ def test_an_unrelated_folder_is_scored_whole_and_in_peace(real, tmp_path):
     result = kit.evaluate(
         other_data(tmp_path / "o", 200, file_events=200), blend.folder, radius=True
     )
-    assert len(result.events) == 200 and len(result.notes) == 1 and "OTHER DATA" in result.notes[0]
+    assert len(result.events) == 200 and "OTHER DATA" in result.notes[0]
+    assert "WARNING" not in str(result)
 
 
 def test_a_run_does_not_resume_on_other_data(real, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, shrunk
+from conftest import ROOT, shrunk, unzeroed
 from torch import nn
 from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -33,21 +33,28 @@ FAMILIES = [
     "iseecube-classifier",
     "icemix",
 ]
-FAMILIES += ["dynedge-small", "iseecube-small", "tito"]
+FAMILIES += ["dynedge-small", "iseecube-small", "tito", "sensor-transformer"]
 PUBLISHED = kit.Inputs(features="published")
 DEVICE = choose_devices()[0]
 NETWORKS = ["dynedge", "pointnet", "lstm-attention", "iseecube", "icemix", "tito", "rna"]
+NETWORKS += ["sensor-transformer"]
 
 
 def small(recipe, **changes):
-    return kit.build(recipe, **shrunk(recipe) | changes).eval()
+    model = kit.build(recipe, **shrunk(recipe) | changes).eval()
+    return unzeroed(model) if recipe == "sensor-transformer" else model
 
 
 def network(name):
     """One of `NETWORKS`, with as few layers as show all of its parts."""
     if name == "rna":
         return rna_recipes.build(width=8, heads=2, kernel=3).to(DEVICE)
-    fewer = {"iseecube": {}, "tito": {}, "icemix": {"pulse_blocks": 2, "blocks": 1}}
+    fewer = {
+        "iseecube": {},
+        "tito": {},
+        "sensor-transformer": {},
+        "icemix": {"pulse_blocks": 2, "blocks": 1},
+    }
     fewer = fewer.get(name, {"layers": 2})
     if name in ("dynedge", "pointnet"):
         fewer["neighbours"] = 3

@@ -20,6 +20,10 @@ def test_events_resemble_the_real_ones():
     assert plain == pytest.approx(1.21, abs=0.03) and better < plain - 0.015
     assert kit.score(kit.line_fit(events)[events.unrelated], events.truth[events.unrelated]) > 1.5
     assert abs(events.truth.mean(axis=0)).max() < 0.03
+    groups = np.digitize(events.counts, [200, 1_000])
+    rising = pd.Series(events.truth[:, 2] < 0).groupby(groups).mean()
+    np.testing.assert_allclose(rising, [0.49, 0.38, 0.2], atol=0.05)
+    assert events.unrelated[groups == 1].mean() == pytest.approx(0.2, abs=0.04)
     steps = (events.charge.astype(float) - 0.025) / 0.05
     assert abs(steps - steps.round()).max() < 0.01
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kit.data.geometry import Geometry, Rule, coincident, make_rule
+from kit.data.geometry import ICECUBE, Geometry, Rule, coincident, make_rule
 from kit.directions import turn
 from kit.environment import jit
 from kit.errors import KitError
@@ -54,8 +54,8 @@ class Events:
         """From a row for each pulse, in any order, to events in the order of their ids.
 
         It needs `time` in ns, and `sensor_id` or x, y and z in metres. Without `charge` each pulse
-        has 1, without `auxiliary` that is worked out, and without `event_id` it is all one event.
-        `geometry` is a geometry file or a data folder; by default the detector is IceCube.
+        has 1, without `auxiliary` IceCube's is worked out, and without `event_id` it is all one
+        event. `geometry` is a geometry file or a data folder; by default the detector is IceCube.
         """
         from kit.data.pulses import from_frame
 
@@ -212,6 +212,8 @@ def checked(events: Events) -> tuple[Events, str | None]:
         return events, None
     if not 0.2 < (charge := np.quantile(some.charge, 0.25)) < 8:
         raise KitError(f"a faint pulse's charge is {charge:.3g}; it must be in photoelectrons.")
+    if events.geometry.detector != ICECUBE:  # the rule for the flag is IceCube's
+        return events, None
     differs = flagged(some).auxiliary != some.auxiliary
     share = np.mean(np.add.reduceat(differs, starts, dtype=int) / some.counts)
     if share < (0.3 if 0 < some.auxiliary.mean() < 1 else 0.05):

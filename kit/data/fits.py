@@ -8,7 +8,7 @@ metres: the distance that a muon covers in them.
 import numpy as np
 
 from kit.data.events import SPEED, Events
-from kit.data.geometry import Rule, coincident, make_rule
+from kit.data.geometry import ICECUBE, Rule, coincident, make_rule
 from kit.directions import unit
 from kit.environment import in_threads, jit
 from kit.errors import KitError
@@ -38,7 +38,8 @@ def line_fit(events: Events, neighbours: bool = True) -> np.ndarray:
 
     The plain fit uses the non-auxiliary pulses. With `neighbours` (Robert Hatch's selection) it
     uses any pulse that has a close neighbour in space and time, and blends a charge-weighted fit
-    with an unweighted one. Where a selection gives no line, the next looser one is tried.
+    with an unweighted one. Where a selection gives no line, the next looser one is tried. That
+    selection is made for IceCube's noise, so any other detector gets the plain fit.
     """
     if not isinstance(events, Events):
         raise KitError('The line fit takes Events, such as open_data(folder).batch("test", 661).')
@@ -49,7 +50,7 @@ def line_fit_or_zero(events: Events, neighbours: bool = True) -> np.ndarray:
     """As `line_fit`, but zero for an event through which no line can be drawn."""
     geometry, core = events.geometry, events.geometry.deepcore
     rule = make_rule(geometry, places=np.where(core, 1, 3), window=np.where(core, 180, 350))
-    vectors = np.zeros((len(events), 3))
+    vectors, neighbours = np.zeros((len(events), 3)), neighbours and geometry.detector == ICECUBE
 
     def fit_from(start: int) -> None:
         offsets = events.offsets[start : start + EVENTS_PER_TASK + 1]

@@ -67,8 +67,10 @@ class Geometry:
     @cached_property
     def outline(self) -> np.ndarray:
         """A row for each string: the x, y and z of its middle, its length and its sensor count."""
-        rows = [(*xyz.mean(0, dtype=float), np.ptp(xyz[:, 2]), len(xyz)) for xyz in self.strings]
-        return np.array(rows)
+        xyz, starts = self.xyz[self.order], self.string_starts
+        counts, lengths = np.diff(starts), xyz[starts[:-1], 2] - xyz[starts[1:] - 1, 2]
+        middles = np.add.reduceat(xyz.astype(float), starts[:-1]) / counts[:, None]
+        return np.column_stack([middles, lengths, counts])
 
     @cached_property
     def detector(self) -> str:

@@ -1,4 +1,4 @@
-"""From anyone's table of pulses to `Events`: rows in any order, and sensors by id or by position."""
+"""From anyone's table of pulses to `Events`: rows in any order, sensors by id or by position."""
 
 from collections.abc import Collection, Iterator
 from functools import lru_cache
@@ -33,7 +33,7 @@ Layout: TypeAlias = Geometry | DataFolder | PathLike | None
 
 
 def find_columns(present: Collection[str], source: object) -> dict[str, str]:
-    """From the kit's names to the table's. Positions come before ids, which programs disagree on."""
+    """From the kit's names to the table's. Positions win over ids, on which programs differ."""
     lower = {tables.plain_name(name): name for name in present}
     found = {}
     for name, aliases in NAMES.items():
@@ -143,7 +143,7 @@ class Shelves:
         if self.waiting:
             self._write()
         path = self.folder / str(number)
-        rows = np.fromfile(path, self.record) if path.exists() else np.empty(0)
+        rows: Any = np.fromfile(path, self.record) if path.exists() else np.empty(0)
         path.unlink(missing_ok=True)
         return {name: rows[name].copy() for name in rows.dtype.names or []} if len(rows) else {}
 
@@ -172,14 +172,10 @@ def to_events(columns: tables.Columns, geometry: Geometry | None) -> Events:
     owner = columns.get("event_id", np.zeros(count, np.int64))
     order = owner.argsort(kind="stable")
     event_id, counts = np.unique(owner[order], return_counts=True)
-    pulses = (
-        sensor,
-        columns["time"],
-        charge,
-        np.zeros(count, bool) if auxiliary is None else auxiliary,
-    )
-    events = Events(event_id, to_offsets(counts), *(column[order] for column in pulses), geometry)
-    return flagged(events) if auxiliary is None else events
+    flag = np.zeros(count, bool) if auxiliary is None else auxiliary
+    sensor, time, charge, flag = (c[order] for c in (sensor, columns["time"], charge, flag))
+    events = Events(event_id, to_offsets(counts), sensor, time, charge, flag, geometry)
+    return flagged(events) if auxiliary is None and geometry.detector == ICECUBE else events
 
 
 def open_geometry(geometry: Layout) -> Geometry | None:
@@ -232,7 +228,7 @@ def decoded(codes: np.ndarray) -> np.ndarray:
 def locate(xyz: np.ndarray, geometry: Geometry | None) -> tuple[Geometry, np.ndarray]:
     """The id of each position. Without a geometry, it is IceCube's, or else just these sensors."""
     if geometry is None:
-        from_surface = xyz + [0, 0, CENTRE_DEPTH * (xyz[:, 2].max() < -1_000)]
+        from_surface = xyz + np.array([0, 0, CENTRE_DEPTH * (xyz[:, 2].max() < -1_000)])
         if found := _in_icecube(from_surface):
             return found
         order = Geometry(xyz).order

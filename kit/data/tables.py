@@ -51,17 +51,43 @@ def parquet_rows(path: Path) -> int:
         return int(pq.read_metadata(path).num_rows)
 
 
-def require_columns(path: Path, names: Iterable[str]) -> None:
+def _counted_index(schema: pa.Schema) -> dict[str, range]:
+    """pandas stores an index of evenly spaced ids as a note, and not as a column."""
+    notes = (schema.pandas_metadata or {}).get("index_columns", [])
+    ranges = [note for note in notes if isinstance(note, dict) and note.get("name")]
+    found = {str(note["name"]): range(note["start"], note["stop"], note["step"]) for note in ranges}
+    return {name: ids for name, ids in found.items() if name not in schema.names}
+
+
+def parquet_names(path: Path) -> list[str]:
     with reading(path):
-        require_among(path, pq.read_schema(path).names, names)
+        schema = pq.read_schema(path)
+    return [*schema.names, *_counted_index(schema)]
+
+
+def require_columns(path: Path, names: Iterable[str]) -> None:
+    require_among(path, parquet_names(path), names)
+
+
+def parquet_batches(path: Path, names: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+    """Stream some columns. Memory stays small however large the file's row groups are."""
+    with reading(path), pq.ParquetFile(path, buffer_size=1 << 18, pre_buffer=False) as file:
+        counted, done = _counted_index(file.schema_arrow), 0
+        stored = [name for name in names if name not in counted]
+        for batch in file.iter_batches(rows, columns=stored, use_threads=False):
+            for name in counted.keys() & names:
+                ids = counted[name][done : done + len(batch)]
+                batch = batch.append_column(
+                    name, pa.array(np.arange(ids.start, ids.stop, ids.step))
+                )
+            done += len(batch)
+            yield batch
 
 
 def parquet_chunks(path: Path, types: Types) -> Iterator[Columns]:
-    """Stream some columns. Memory stays small however large the file's row groups are."""
-    with reading(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        require_among(path, file.schema_arrow.names, types)
-        for chunk in file.iter_batches(CHUNK_ROWS, columns=list(types), use_threads=False):
-            yield {name: numbers(path, name, chunk[name], types[name]) for name in types}
+    require_columns(path, types)
+    for chunk in parquet_batches(path, list(types), CHUNK_ROWS):
+        yield {name: numbers(path, name, chunk[name], types[name]) for name in types}
 
 
 def read_parquet(path: Path, types: Types) -> Columns:
@@ -96,7 +122,7 @@ def find_header(path: Path, wanted: Collection[str]) -> tuple[list[str], str, in
     """
     with reading(path):
         if is_parquet(path):
-            return [plain_name(name) for name in pq.read_schema(path).names], "", 0
+            return [plain_name(name) for name in parquet_names(path)], "", 0
         with open_text(path) as file:
             best: tuple[list[str], str, int] = ([], ",", 0)
             for number, line in enumerate(islice(file, 1_000), start=1):
@@ -141,9 +167,9 @@ def _batches(
     path: Path, names: list[str], delimiter: str, line: int, types: dict[str, pa.DataType]
 ) -> Iterator[pa.RecordBatch]:
     if is_parquet(path):
-        with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
-            stored = [file.schema_arrow.names[names.index(name)] for name in types]
-            yield from file.iter_batches(CHUNK_ROWS // 32, columns=stored, use_threads=False)
+        stored = [parquet_names(path)[names.index(name)] for name in types]
+        for batch in parquet_batches(path, stored, CHUNK_ROWS // 32):
+            yield batch.select(stored)
         return
     reads = pa.csv.ReadOptions(column_names=names, skip_rows=line, block_size=CHUNK_BYTES)
     parses = pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True)

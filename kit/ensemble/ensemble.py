@@ -169,7 +169,7 @@ class Ensemble:
         if distributions:
             shares = [max(self.weights[-1][index], 0.01) for index in distributions]
             return pooled(list(distributions.values()), shares)
-        return self.calibration and self.calibration.at(vectors)
+        return self.calibration.at(vectors) if self.calibration else None
 
 
 def average(members: list[Member], rotations: bool = False) -> Ensemble:
@@ -189,7 +189,7 @@ def shipped_weights() -> Path:
 
 
 def load_ensemble(weights: Weights = None) -> Ensemble:
-    """A folder or its ensemble.json, a model or its file, a table, "linefit", or the shipped one."""
+    """An ensemble's folder, a model or its file, a table, "linefit", or else the shipped one."""
     if isinstance(weights, Ensemble):
         return weights
     if weights == "linefit":

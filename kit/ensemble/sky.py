@@ -50,7 +50,7 @@ class Sky(NamedTuple):
             chances = np.take_along_axis(self.weights[rows], order // POINTS, axis=1) / POINTS
             held = chances.cumsum(axis=1) - chances / 2
             for row, points in enumerate(zip(held, distances, strict=True), start):
-                radii[row] = np.interp(shares, *points)
+                radii[row] = np.interp(np.asarray(shares, float), *points)
         return np.arccos((1 - radii).clip(-1, 1))
 
     def with_background(self) -> "Sky":

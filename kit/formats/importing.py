@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -178,7 +179,7 @@ class Importer:
                 codes = position_codes(columns)
                 self.codes = np.union1d(self.codes, pd.unique(codes))
                 decoded(self.codes)  # too many are refused now, and not after hours
-                others = {
+                others: tables.Columns = {
                     n: columns[n].astype("f4") for n in ("charge", "auxiliary", "hlc") if n in names
                 }
                 shelves.add(
@@ -237,7 +238,9 @@ class Importer:
         tables.refuse_duplicates(Path(self.truth), EVENT, truth.event_id.to_numpy())
         lit = np.concatenate([np.empty(0, np.int64), *(e.event_id for e in series.values() if e)])
         self.tally["events without pulses"] += int((~truth.event_id.isin(lit)).sum())
-        chosen = {split: s.take(number).get("event_id", []) for split, s in self.chosen.items()}
+        chosen: dict[str, Any] = {
+            split: s.take(number).get("event_id", []) for split, s in self.chosen.items()
+        }
         used = []
         for split, name in self.series.items():
             if not (events := series[name]):
@@ -299,7 +302,8 @@ class Importer:
         count, total, squares = self.agreement
         errors = total / np.sqrt(max(squares, 1e-9))  # were the labels at random, about 0 ± 1
         shown = "from" if errors > CERTAIN else "towards" if errors < -CERTAIN else None
-        evidence = f"the line fit of {count:,.0f} events has a mean cosine of {total / max(count, 1):.2f} to them"
+        evidence = f"on {count:,.0f} events, their mean cosine to the line fit is "
+        evidence += f"{total / max(count, 1):.2f}"
         known = "towards" if isinstance(self.source, Prometheus) else TRUTHS[self.prefix]
         if given:
             doubt = (
@@ -314,8 +318,8 @@ class Importer:
             return shown, evidence
         trouble = "though this format usually has the opposite" if shown else "which does not tell"
         raise KitError(
-            f"which way do its angles point? Give --labels from if it is where the particle came "
-            f"from, or --labels towards if it is where it went. ({evidence.capitalize()}, {trouble}.)"
+            f"which way do its angles point ({evidence}, {trouble})? Give --labels from if it is "
+            "where the particle came from, or --labels towards if it is where it went."
         )
 
     def _write_meta(self, split: str, flip: bool) -> None:
@@ -362,8 +366,10 @@ def _truth_table(source: Source) -> tuple[str, str]:
         for prefix in reversed(TRUTHS)
         if {EVENT, f"{prefix}azimuth", f"{prefix}zenith"} <= {*columns}
     }
-    # Others with such columns hold a reconstruction's answers, which must not pass for labels.
-    names = [name for name in ("truth", "mc_truth") if name in found]
+    # Other tables with such columns hold a fit's answers, which must not pass for labels.
+    names = [name for name in ("truth", "mc_truth") if name in source.columns]
+    if names and names[0] not in found:
+        raise KitError(f"its table {names[0]} needs the columns {EVENT}, azimuth and zenith.")
     return (names[0], found[names[0]]) if names else ("", "")
 
 

@@ -69,7 +69,7 @@ class Database:
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        # Even to read, SQLite may leave files beside a database, unless it is told that none writes.
+        # Even to read, SQLite may leave files beside a database, unless told that none writes.
         live = any(Path(f"{self.path}-{log}").exists() for log in ("wal", "journal"))
         address = f"{self.path.as_uri()}?mode=ro&immutable={int(not live)}"
         try:
@@ -107,18 +107,13 @@ def _floats(column: pa.Array) -> np.ndarray:
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def _batches(path: Path, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
-    with tables.reading(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        yield from file.iter_batches(rows, columns=columns, use_threads=False)
-
-
 class ParquetTables:
     def __init__(self, files: dict[str, list[Path]]) -> None:
         self.files, self.columns = files, dict[str, list[str]]()
         for table, (first, *_) in files.items():
-            with tables.reading(first):
-                fields = [field for field in pq.read_schema(first) if _is_number(field.type)]
-            self.columns[table] = [field.name for field in fields]
+            names = tables.parquet_names(first)
+            others = [field.name for field in pq.read_schema(first) if not _is_number(field.type)]
+            self.columns[table] = [name for name in names if name not in others]
 
     def rows(self, table: str) -> int:
         return sum(map(tables.parquet_rows, self.files[table]))
@@ -126,7 +121,7 @@ class ParquetTables:
     def chunks(self, table: str, columns: list[str]) -> Iterator[tables.Columns]:
         for path in self.files[table]:
             tables.require_columns(path, [EVENT, *columns])
-            for batch in _batches(path, [EVENT, *columns], CHUNK_ROWS):
+            for batch in tables.parquet_batches(path, [EVENT, *columns], CHUNK_ROWS):
                 event = tables.numbers(path, EVENT, batch[EVENT], np.int64)
                 yield {EVENT: event} | {name: _floats(batch[name]) for name in columns}
 
@@ -167,7 +162,7 @@ class Prometheus:
         for path in self.files:
             tables.require_columns(path, [table])
             # Few at a time, since one event may have a million photons.
-            for batch in _batches(
+            for batch in tables.parquet_batches(
                 path, [f"{table}.{name}" for name in columns], 32 if photons else 4096
             ):
                 fields, event = (

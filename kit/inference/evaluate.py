@@ -100,9 +100,9 @@ def evaluate(
 ) -> Evaluation:
     """By default on the held-out report batch, or on up to `events` of it.
 
-    With `split="test"`, on all test events, if they have labels. `time_noise` adds a score with that
-    many ns of noise on every pulse time. `radius` adds each event's error radii and background; so
-    does `per_event`, which also writes the events' table as CSV.
+    With `split="test"`, on all test events, if they have labels. `time_noise` adds a score with
+    that many ns of noise on every pulse time. `radius` adds each event's error radii and
+    background; so does `per_event`, which also writes the events' table as CSV.
     """
     require_positive(events=events, time_noise=time_noise)
     data, ensemble = open_data(data, QUICK_EVENTS), load_ensemble(weights)
@@ -114,9 +114,9 @@ def evaluate(
     selection = select(data, data.batch_ids("train") if batches is None else batches)
     # Of only one or two files, all events are scored, unless any were learnt from.
     learnt: Any = {name: [*filter(None, seen)] for name, seen in ensemble.learners.items()}
-    if batches is None and split == "train":
-        if len(selection.batches) > 2 or leaks(data, selection, learnt):
-            selection = held.report
+    unnamed = batches is None and split == "train"
+    if unnamed and (len(selection.batches) > 2 or leaks(data, selection, learnt)):
+        selection = held.report
     options: dict[str, Any] = {"precision": precision, "device": device, "seed": seed}
     spare, origin, related = Predictor(ensemble, **options), "", []
     if radius or target:

@@ -118,6 +118,7 @@ class SkyMixture(Head):
     parts = 3
     size = 3 + 5 * parts + 1
     sharpest = 1e5  # kappa; such a part is 0.2 degrees wide
+    flattest = 0.5  # a flatter part could not be told from background
     start = 1.0, 2.5  # log kappa of the first part before any training, and its step to the next
 
     def __init__(self, widths: Sequence[int], activation: str) -> None:
@@ -132,7 +133,8 @@ class SkyMixture(Head):
         sizes = [3, 3 * self.parts, self.parts, self.parts, 1]
         vector, offsets, sharpness, logits, background = output.split(sizes, dim=1)
         start = self.start[0] + self.start[1] * torch.arange(self.parts, device=output.device)
-        kappas = self.sharpest * (start + 2 * sharpness - math.log(self.sharpest)).sigmoid() + 1e-3
+        kappas = self.sharpest * (start + 2 * sharpness - math.log(self.sharpest)).sigmoid()
+        kappas = kappas + self.flattest
         # An offset counts in its part's own widths, so that a sharp part starts on the answer.
         offsets = offsets.unflatten(1, (self.parts, 3)) * (1 + kappas.detach()[..., None]).rsqrt()
         means = F.normalize(F.normalize(vector, eps=0.2)[:, None] + offsets, dim=2)

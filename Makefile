@@ -9,7 +9,7 @@ FLOORS := .rehearsal/floors
 .PHONY: submit test test-notebooks test-floors gpu-check lint notebooks rehearse benchmark weights weights-rna
 
 # make submit [DATA=folder] [WEIGHTS=file-or-folder]. Without DATA: found, or else simulated.
-export DATA WEIGHTS BUNDLE GEOMETRY
+export DATA WEIGHTS BUNDLE GEOMETRY START
 CHOICES := $${DATA:+--data "$$DATA"} $${WEIGHTS:+--weights "$$WEIGHTS"}
 submit: $(READY)
 	@$(BIN)/kit submit $(CHOICES) --out submission/submission.csv
@@ -47,10 +47,10 @@ rehearse: $(READY) $(KAGGLE)/ready
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
 
-# Train the shipped members again, into runs/shipped. It resumes if it is interrupted.
-# GEOMETRY=sensor_geometry.csv names the surveyed geometry.
+# Train the shipped weights again, into runs/shipped. It resumes if it is interrupted.
+# GEOMETRY=sensor_geometry.csv names the surveyed geometry, and START=FILE a model to go on from.
 weights: $(READY)
-	$(BIN)/python scripts/train_shipped.py runs/shipped
+	$(BIN)/python scripts/train_shipped.py runs/shipped $${START:+"$$START"}
 
 weights-rna: $(READY)
 	$(BIN)/python scripts/train_rna.py runs/shipped-rna

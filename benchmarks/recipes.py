@@ -1,32 +1,62 @@
-"""The small recipes at equal training time: python -m benchmarks.recipes [MINUTES]"""
+"""The small recipes, and the sensor transformer without each of its ideas, at equal training time.
+
+python -m benchmarks.recipes [MINUTES]
+
+Training goes without the simulator's flag for background, as it must on the competition's data.
+"""
 
 import sys
-import tempfile
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
 
 import kit
+from kit.data.folder import UNRELATED_FILE
 from kit.inference.evaluate import interval
 
-minutes = float(sys.argv[1]) if len(sys.argv) > 1 else 1.0
-data = kit.open_data()
-events = kit.split(data).report.read(data, 20_000)
-baseline = kit.angular_error(kit.line_fit(events), events.truth)
-print(
-    f"{minutes:g} minutes each; {len(events):,} held-out {data}; line fit {baseline.mean():.3f}\n"
-)
-print("| recipe | weights | events seen | score | gain on the line fit |\n|---|--:|--:|--:|--:|")
-for name in (name for name in kit.RECIPES if name.endswith("-small")):
-    with tempfile.TemporaryDirectory() as folder:
-        run = kit.train(
-            name, data, out=Path(folder) / name, minutes=minutes, validations=1, quiet=True
-        )
-    errors = kit.angular_error(kit.predict(run.model, events), events.truth)
-    gain, within = interval(baseline - errors)
-    counts = sum(p.numel() for p in run.model.parameters()), run.history.events.max()
-    cells = [
-        f"`{name}`",
-        *(f"{n:,}" for n in counts),
-        f"{errors.mean():.3f}",
-        f"{gain:.3f} ± {within:.3f}",
-    ]
-    print("|", " | ".join(cells), "|", flush=True)
+SENSOR, MINUTES = "sensor-transformer-small", float(sys.argv[1]) if len(sys.argv) > 1 else 1.0
+FITTED = {"recipe": "iseecube-small", "selection": "first-light", "features": "fitted"}
+RUNS: dict[str, dict[str, Any]] = {
+    **{f"`{name}`": {"recipe": name} for name in kit.RECIPES if name.endswith("-small")},
+    "`iseecube-small`, first light, fitted": FITTED,
+    "the same, twice as long": FITTED | {"minutes": 2 * MINUTES},
+    "without later pulses": {"hide": ["pulse_", "quartile_"]},
+    "without fitted features": {"hide": ["track_", "point_", "hit_"]},
+    "with the post-norm block": {"block": "post"},
+    "without turning": {"turn": False},
+    "without the least-squares step": {"fit_steps": 0},
+    "with the vector head": {"head": "vector"},
+}
+
+
+def main(folder: Path) -> None:
+    kit.simulate(folder / "data", 250_000, 0)
+    (folder / "data" / UNRELATED_FILE).unlink()
+    events = kit.simulate_events(20_000, seed=2028)
+    bright, first = events.counts >= 1_000, None
+    print(
+        f"{MINUTES:g} minutes each. Line fit: {kit.score(kit.line_fit(events), events.truth):.3f}\n"
+    )
+    print("| | weights | events seen | score | minus the first | median, 1,000+ pulses |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for number, (name, changes) in enumerate(RUNS.items()):
+        options: dict[str, Any] = {"recipe": SENSOR, "minutes": MINUTES} | changes
+        options |= {"validations": 1, "validation_events": 200, "quiet": True}
+        if not number:  # numba compiles off the clock
+            kit.predict(kit.build(SENSOR), events[:100])
+        run = kit.train(data=folder / "data", out=folder / str(number), **options)
+        errors = kit.angular_error(kit.predict(run.model, events), events.truth)
+        first = errors if first is None else first
+        counts = sum(p.numel() for p in run.model.parameters()), run.history.events.max()
+        cells = [name, *(f"{count:,}" for count in counts), f"{errors.mean():.3f}"]
+        cells += [
+            "{:+.3f} ± {:.3f}".format(*interval(errors - first)),
+            f"{np.median(errors[bright]):.3f}",
+        ]
+        print("|", " | ".join(cells), "|", flush=True)
+
+
+with TemporaryDirectory() as temporary:
+    main(Path(temporary))

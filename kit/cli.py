@@ -110,7 +110,7 @@ def evaluate(
 
 @app.command()
 def reconstruct(
-    pulses: Annotated[Path, Argument(help="CSV or parquet: time, and sensor_id or x, y, z.")],
+    pulses: Annotated[list[Path], Argument(help="CSV or parquet: time, and sensor_id or x, y, z.")],
     geometry: Layout = None,
     weights: Weights = None,
     out: Annotated[Path | None, Option(help="A CSV or parquet file. Default: print CSV.")] = None,

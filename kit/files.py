@@ -160,7 +160,9 @@ def writing_folder(folder: PathLike, kind: str) -> Iterator[Path]:
 
 
 def _models(folder: Path) -> set[str]:
-    names = [name for name in contents(folder) if name.endswith(".safetensors")]
+    """Of model files, and of the tables of answers beside them in an ensemble."""
+    endings = (".safetensors", ".parquet") if any(folder.rglob("ensemble.json")) else ".safetensors"
+    names = [name for name in contents(folder) if name.endswith(endings)]
     return {digest((folder / name).read_bytes()) for name in names}
 
 

@@ -9,14 +9,14 @@ import pandas as pd
 
 from kit.data.events import Events, checked
 from kit.data.geometry import Geometry
-from kit.data.pulses import Layout
+from kit.data.locate import Layout
 from kit.directions import angular_error, to_angles, to_vectors, unit
 from kit.ensemble.ensemble import Weights
 from kit.ensemble.sky import Sky
 from kit.errors import KitError
 from kit.inference.evaluate import ANGLE_RANGES, OVERLAP_BINS, Evaluation
 from kit.inference.predict import Predictor
-from kit.inference.reconstruct import NO_SKY, Pulses, load_once, read_pulses
+from kit.inference.reconstruct import NO_SKY, Pulses, load_once, pick_event, read_pulses
 from kit.inference.submit import Report
 
 ERROR = "mean angular error (rad)"
@@ -76,7 +76,10 @@ def _in_space(figure: Any, one: Events, arrows: Mapping[str, np.ndarray]) -> Non
     space.set(xlabel="x (m)", ylabel="y (m)", zlabel="z (m)", xlim=limits[0], ylim=limits[1])
     space.set(zlim=limits[2], title=f"Event {one.event_id[0]}: red is early, blue late")
     space.set_box_aspect((1, 1, 1), zoom=0.9)
-    space.locator_params(nbins=3)
+    size = np.ptp(limits[0])
+    ticks = limits.mean(axis=1)[:, None] + size * np.array([-0.35, 0, 0.35])
+    ticks = ticks.round(-int(np.log10(0.3 * size))) + 0  # + 0 turns -0 into 0
+    space.set(xticks=ticks[0], yticks=ticks[1], zticks=ticks[2])
     space.grid(False)
     if named:
         space.view_init(15, np.degrees(np.arctan2(way[1], way[0])) - 70)  # side on
@@ -93,16 +96,8 @@ def sky_map(
 ) -> None:
     """An event, by default the first, and the smallest regions that hold its source with chances
     of 68% and 90%, if its light is the neutrino's. The arguments are `kit.reconstruct`'s."""
-    ensemble, one = load_once(weights), None
-    for part in read_pulses(pulses, geometry):
-        rows = (
-            np.flatnonzero(part.event_id == event_id) if event_id is not None else range(len(part))
-        )
-        if len(rows) and (one is None or part.event_id[rows[0]] < one.event_id[0]):
-            one = part[rows[0]]
-    if one is None:
-        raise KitError(f"There is no event {event_id if event_id is not None else 'to draw'}.")
-    one = checked(one)[0]
+    one = checked(pick_event(read_pulses(pulses, geometry), event_id), however_few=True)[0]
+    ensemble = load_once(weights)
     vectors, *_, sky = Predictor(ensemble, strict=ensemble.alone, sky=True, **options).answer(one)
     if sky is None:
         raise KitError(NO_SKY)

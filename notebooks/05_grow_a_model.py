@@ -186,7 +186,7 @@ print(
 
 # %% [markdown]
 # On simulated events there is nothing new to learn, so expect no gain. On real batches, give it an
-# hour of a GPU, repeat it for `lstm` and `dynedge`, and blend the three as in lesson 6.
+# hour of a GPU, and blend it with your own models as in lesson 6.
 #
 # ## What we learnt
 #

@@ -173,7 +173,7 @@ result
 
 # %% [markdown]
 # The error falls with the number of pulses, and far more steeply with the vector's length: the
-# ensemble knows which events it has solved. That is what the 68% error radius above is read from.
+# ensemble knows which events it has solved.
 
 # %%
 kit.plots.error_breakdown(result)

@@ -38,7 +38,7 @@ def train() -> None:
     with tempfile.TemporaryDirectory() as folder:
         data, out = kit.simulate(Path(folder, "data"), 60_000, 3), Path(folder)
         events, precision = (512, "float16") if on_gpu else (4, "float32")
-        for name in ("dynedge", "lstm", "iseecube", "icemix"):
+        for name in ("sensor-transformer", "dynedge", "lstm", "iseecube", "icemix"):
             kit.train(
                 name, data, out=out / name, steps=4, step_events=events, precision=precision,
                 validations=1, validation_events=events,
@@ -47,7 +47,9 @@ def train() -> None:
                 print(f"Peak memory: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
                 torch.cuda.reset_peak_memory_stats()
         torch.cuda.empty_cache()
-        run = kit.train("dynedge-small", data, out=out / "m", minutes=0.3, processes=len(devices))
+        run = kit.train(
+            "sensor-transformer-small", data, out=out / "m", minutes=0.3, processes=len(devices)
+        )
         assert run.score < 1.4, "the model has not learnt"
         print(kit.submit(data, out=out / "submission.csv"))
 

@@ -1,5 +1,6 @@
 """Other programs' files, written here as they write them, and their own samples."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -12,7 +13,7 @@ from conftest import run_kit
 
 import kit
 from kit.data.events import join
-from kit.formats.importing import merge_photons
+from kit.data.pulses import merge_photons
 
 PLACE = {axis: f"sensor_pos_{axis}" for axis in "xyz"}
 
@@ -22,7 +23,7 @@ def graphnet_tables(events, prefix="", towards=False):
     pulses = pulses.assign(hlc=1.0 - pulses.auxiliary, sensor_id=0).drop(columns="auxiliary")
     azimuth, zenith = kit.to_angles(-events.truth if towards else events.truth)
     truth = pd.DataFrame({"azimuth": azimuth, "zenith": zenith, "energy": events.counts * 1.0})
-    truth = truth.add_prefix(prefix).assign(event_no=events.event_id, kind="genie", pid=14)
+    truth = truth.add_prefix(prefix).assign(event_no=events.event_id, kind="genie", run=130_000_001)
     return pulses.rename(columns=PLACE | {"time": "t", "event_id": "event_no"}), truth
 
 
@@ -54,6 +55,9 @@ def test_icecube_comes_back_whole_from_a_database_that_stays_untouched(
     found = everything(result.data)
     np.testing.assert_allclose(found.truth, events.truth, atol=1e-5)
     assert (found.meta["energy"] == events.counts).all() and (found.meta[odd] == 7).all()
+    assert (found.meta["run"] == 130_000_001).all()
+    with pytest.raises(kit.KitError, match="import of another source"):
+        kit.import_data(shutil.copy(source, tmp_path / "other.db"), tmp_path / "out")
     same = [kit.predict(None, some[:50], precision="float32") for some in (found, events)]
     np.testing.assert_allclose(*same, atol=1e-4)
     assert kit.submit(result, "linefit", tmp_path / "s.csv").events > 50
@@ -129,7 +133,7 @@ def test_prometheus_is_centred_and_its_labels_turned(events, tmp_path):
     np.testing.assert_allclose(found.truth, some.truth[1:], atol=1e-5)
     assert found.charge.sum() == sum(len(row["photons"]["t"]) for row in rows)
     again = kit.Events.from_frame(pd.DataFrame(rows[1]["photons"]), result)  # as it was not centred
-    assert set(again.sensor) == set(found[0].sensor)
+    assert again.sensor.tolist() == found[0].sensor.tolist()
     with pytest.raises(kit.KitError, match="another: a detector of 3,000 sensors on 50 strings"):
         kit.evaluate(result)
 

@@ -10,6 +10,7 @@ import pytest
 from conftest import run_kit, vectors_in
 
 import kit
+from kit.data.events import join
 from kit.inference.reconstruct import read_pulses
 
 EXACT = {"precision": "float32"}
@@ -88,6 +89,40 @@ def test_only_time_and_place_are_needed(few):
     assert (events.auxiliary == one.auxiliary).mean() > 0.95
 
 
+def test_columns_as_people_store_them_give_the_same(few, expected, tmp_path):
+    frame = shuffled(few).drop(columns=[*"xyz"])
+    since_1970 = frame.assign(time=frame.time.astype(int) + 1_700_000_000_000_000_000)
+    hlc = frame.assign(hlc=~frame.auxiliary, auxiliary=-1)
+    for number, pulses in enumerate([since_1970, hlc, frame.astype(float), frame.convert_dtypes()]):
+        pulses.to_csv(tmp_path / f"{number}.csv")
+        pulses.to_parquet(tmp_path / f"{number}.parquet")
+        for given in (pulses, *tmp_path.glob(f"{number}.*")):
+            assert_same(kit.reconstruct(given, **EXACT), expected)
+
+
+def test_a_wrong_flag_is_mended_even_for_one_event(few):
+    frame = few[0].to_frame()
+    right = kit.reconstruct(frame.drop(columns="auxiliary"))
+    assert_same(kit.reconstruct(frame.assign(auxiliary=~frame.auxiliary)), right)
+
+
+def test_a_geometrys_ids_count_and_not_the_order_of_its_rows(few, expected):
+    geometry = pd.DataFrame(few.geometry.xyz, columns=[f"sensor_pos_{axis}" for axis in "xyz"])
+    geometry = geometry.rename_axis("sensor_id").sample(frac=1, random_state=0)
+    pulses = shuffled(few).drop(columns=[*"xyz"])
+    assert_same(kit.reconstruct(pulses, geometry=geometry, **EXACT), expected)
+
+
+def test_files_of_a_data_folder_take_its_geometry(data, tmp_path):
+    pd.read_csv(data.path / "sensor_geometry.csv")[:2400].to_csv(tmp_path / "half.csv")
+    half = kit.simulate(tmp_path / "half", 20, 0, geometry=tmp_path / "half.csv", file_events=10)
+    files = [half.file("train", batch) for batch in (1, 2)]
+    with pytest.raises(kit.KitError, match="learnt on IceCube"):
+        kit.reconstruct(files)
+    kit.reconstruct(files, "linefit", out=tmp_path / "a.csv.gz")
+    assert pd.read_csv(tmp_path / "a.csv.gz").event_id.tolist() == list(range(20))
+
+
 def test_bad_tables_are_refused_with_the_cause(few, data):
     frame = shuffled(few)
     by_id = frame.drop(columns=[*"xyz"])
@@ -100,6 +135,9 @@ def test_bad_tables_are_refused_with_the_cause(few, data):
         (by_id.assign(sensor_id=6_000), "6000 is not among"),
         (frame.assign(x=frame.x * 0.3, y=frame.y * 0.3), "learnt on IceCube"),
         ([1, 2], "path of a file"),
+        (frame.rename(columns={"event_id": "EventID"}), "rename it event_id"),
+        (frame.assign(event_id=frame.event_id + 2e9).astype("float32"), "event_id was rounded"),
+        (by_id.assign(string=by_id.sensor_id // 60, sensor_id=by_id.sensor_id % 60), "along each"),
     ]:
         with pytest.raises(kit.KitError, match=cause):
             kit.reconstruct(pulses)
@@ -171,9 +209,13 @@ def test_a_teammates_table_is_weighed_saved_and_submitted(data, members, tmp_pat
     blend = kit.blend([members[0], path], data, out=tmp_path / "b", caps=[64], draws=1)
     assert blend.ensemble.members[0].name == "mate.parquet" and blend.ensemble.weights[-1][0] > 0.8
     assert "is unknown" in blend.lab.warnings[0]
+    assert blend.lab.mixed(blend.ensemble) == pytest.approx(
+        kit.predict(blend.folder, held[1]), abs=0.02
+    )
     path.unlink()
     kit.bundle(tmp_path / "bundle", "someone", blend.folder)
-    kit.submit(data, tmp_path / "bundle/dataset", tmp_path / "s.csv")
+    report = kit.submit(data, tmp_path / "bundle/dataset", tmp_path / "s.csv")
+    assert report.members[0].missing == 500 and report.line_fit_rows == 0
     assert np.median(kit.angular_error(vectors_in(tmp_path / "s.csv")[:500], [0, 0, 1])) < 0.2
 
 
@@ -181,6 +223,8 @@ def test_a_table_that_cannot_serve_is_refused(data, members, events, tmp_path):
     good, path = answers(events, events.truth), tmp_path / "t.csv"
     for table, cause in [
         (good, "holds none of the held-out events"),
+        (answers(held := join([data.batch("train", n) for n in (3, 4)]), held.truth), "the labels"),
+        (good.assign(x=1, y=0, z=0), "not both"),
         (good.assign(zenith=np.degrees(good.zenith)), "not degrees"),
         (pd.concat([good, good]), "more than once"),
         (good.drop(columns="zenith"), "needs the columns azimuth and zenith"),

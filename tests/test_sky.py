@@ -110,6 +110,9 @@ def test_only_true_labels_train_a_distribution(data, members, tmp_path):
     options = QUICK | TINY | {"head": "sky-mixture", "out": tmp_path / "m"}
     for changes, learnt in [({}, True), ({"loss": own}, False), ({"teacher": members[0]}, False)]:
         assert kit.train("dynedge-small", data, **options, **changes).model.has_sky == learnt
+    shipped = kit.shipped_weights() / "transformer.safetensors"
+    tuned = kit.train("finetune", data, out=tmp_path / "t", init=shipped, loss=own, **QUICK)
+    assert not tuned.model.has_sky
 
 
 def test_thinning_the_unrelated_events_leaves_their_share_of_the_loss(data, real, tmp_path):

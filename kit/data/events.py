@@ -15,7 +15,7 @@ from kit.errors import KitError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from kit.data.pulses import Layout
+    from kit.data.locate import Layout
 
 PULSE_TYPES = {"sensor": np.int16, "time": np.float32, "charge": np.float32, "auxiliary": np.bool_}
 MAX_PULSES = 5_000_000  # in one event; 45 times the most in the competition's first batch
@@ -184,9 +184,12 @@ def _disordered(time: np.ndarray, sensor: np.ndarray, offsets: np.ndarray) -> np
     return found
 
 
-def checked(events: Events) -> tuple[Events, str | None]:
+def checked(events: Events, however_few: bool = False) -> tuple[Events, str | None]:
     """Refuse other units than metres, ns and photoelectrons, and mend an `auxiliary` flag that
-    means something else. Returns the events, and what there is to say about them."""
+    means something else. Returns the events, and what there is to say about them.
+
+    The flag is judged on a few events or more, unless `however_few` says to judge even one.
+    """
     size = np.ptp(events.geometry.xyz, axis=0).max()
     if not 20 < size < 20_000:
         raise KitError(f"the geometry is {size:.4g} across; its positions must be in metres.")
@@ -202,17 +205,17 @@ def checked(events: Events) -> tuple[Events, str | None]:
     slowness = np.median(durations * SPEED / extents.clip(min=1))
     many = len(some) >= 3 and len(some.time) >= 200
     least, most = (0.6, 12) if len(some) >= 10 else (0.012, 20 if many else 300)
+    in_icecube = events.geometry.detector == ICECUBE
+    least = least if in_icecube else min(least, 0.05)  # without noise, in water, it may be brief
     too_slow = np.median(durations * SPEED / extents.clip(min=300)) > most
     if too_slow or (slowness < least and (slowness or many)):
         raise KitError(
             f"a typical event is {np.median(extents):.4g} across and lasts "
             f"{np.median(durations):.4g}; times must be in nanoseconds, and positions in metres."
         )
-    if not many:
-        return events, None
-    if not 0.2 < (charge := np.quantile(some.charge, 0.25)) < 8:
+    if many and not 0.2 < (charge := np.quantile(some.charge, 0.25)) < 8:
         raise KitError(f"a faint pulse's charge is {charge:.3g}; it must be in photoelectrons.")
-    if events.geometry.detector != ICECUBE:  # the rule for the flag is IceCube's
+    if not (in_icecube and (many or however_few)):  # the rule for the flag is IceCube's
         return events, None
     differs = flagged(some).auxiliary != some.auxiliary
     share = np.mean(np.add.reduceat(differs, starts, dtype=int) / some.counts)

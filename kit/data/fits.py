@@ -38,8 +38,8 @@ def line_fit(events: Events, neighbours: bool = True) -> np.ndarray:
 
     The plain fit uses the non-auxiliary pulses. With `neighbours` (Robert Hatch's selection) it
     uses any pulse that has a close neighbour in space and time, and blends a charge-weighted fit
-    with an unweighted one. Where a selection gives no line, the next looser one is tried. That
-    selection is made for IceCube's noise, so any other detector gets the plain fit.
+    with an unweighted one. Where a selection gives no line, the next looser one is tried. The
+    selection is made for IceCube's noise, so elsewhere an event with none gets the plain fit.
     """
     if not isinstance(events, Events):
         raise KitError('The line fit takes Events, such as open_data(folder).batch("test", 661).')
@@ -50,11 +50,11 @@ def line_fit_or_zero(events: Events, neighbours: bool = True) -> np.ndarray:
     """As `line_fit`, but zero for an event through which no line can be drawn."""
     geometry, core = events.geometry, events.geometry.deepcore
     rule = make_rule(geometry, places=np.where(core, 1, 3), window=np.where(core, 180, 350))
-    vectors, neighbours = np.zeros((len(events), 3)), neighbours and geometry.detector == ICECUBE
+    vectors, selecting = np.zeros((len(events), 3)), (neighbours, geometry.detector == ICECUBE)
 
     def fit_from(start: int) -> None:
         offsets = events.offsets[start : start + EVENTS_PER_TASK + 1]
-        _fit_events(offsets, events.pulses, geometry.xyz, rule, neighbours, vectors[start:])
+        _fit_events(offsets, events.pulses, geometry.xyz, rule, selecting, vectors[start:])
 
     in_threads(fit_from, range(0, len(events), EVENTS_PER_TASK))
     return vectors
@@ -62,13 +62,19 @@ def line_fit_or_zero(events: Events, neighbours: bool = True) -> np.ndarray:
 
 @jit()
 def _fit_events(
-    offsets: np.ndarray, pulses: tuple, xyz: np.ndarray, rule: Rule, near: bool, out: np.ndarray
+    offsets: np.ndarray,
+    pulses: tuple,
+    xyz: np.ndarray,
+    rule: Rule,
+    selecting: tuple[bool, bool],
+    out: np.ndarray,
 ) -> None:
     sensors, times, charges, auxiliary = pulses
-    fired = np.full(len(xyz), -np.inf)
+    fired, (neighbours, in_icecube) = np.full(len(xyz), -np.inf), selecting
     for event in range(len(offsets) - 1):
         own = slice(offsets[event], offsets[event + 1])
         sensor, time, charge = sensors[own], times[own], charges[own]
+        near = neighbours and (in_icecube or auxiliary[own].any())
         # Selections from strict to loose: with a neighbour, not auxiliary, all.
         for selection in range(0 if near else 1, 3):
             if selection == 0:

@@ -247,10 +247,7 @@ def _assemble(
     counts = np.append(counts, 0)  # position -1: an event without pulses
     offsets, index = gather_ranges((np.cumsum(counts) - counts)[run], counts[run])
     sensor, time, charge, auxiliary = (column[index] for column in pulses)
-    if geometry.file_ids is not None:
-        if (rows := positions(sensor, geometry.file_ids)).min(initial=0) < 0:
-            raise KitError(f"sensor_id {sensor[rows.argmin()]} is not in the geometry.")
-        sensor = rows
+    sensor = geometry.rows(sensor)
     return Events(event_id, offsets, sensor, time, charge, auxiliary, geometry, **labels)
 
 

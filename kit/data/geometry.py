@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kit.data.tables import find_header, read_csv, refuse_duplicates
+from kit.data.tables import Types, find_header, read_csv, refuse_duplicates
 from kit.directions import turn
 from kit.environment import jit
 from kit.errors import KitError
@@ -33,6 +33,15 @@ class Geometry:
 
     def __repr__(self) -> str:
         return f"Geometry({len(self):,} sensors on {len(self.outline):,} strings)"
+
+    def rows(self, ids: np.ndarray) -> np.ndarray:
+        """From sensor ids as files have them."""
+        if self.file_ids is None:
+            return ids
+        rows = np.searchsorted(self.file_ids, ids).clip(max=len(self) - 1)
+        if len(stray := ids[self.file_ids[rows] != ids]):
+            raise KitError(f"sensor_id {stray[0]} is not in the geometry.")
+        return rows
 
     @cached_property
     def string(self) -> np.ndarray:
@@ -85,23 +94,26 @@ class Geometry:
 
 
 def read_geometry(path: PathLike) -> Geometry:
-    """The competition's table, or GraphNeT's, whose sensors are numbered by their rows."""
+    """The competition's table, or GraphNeT's."""
     path, theirs = as_path(path), [f"sensor_pos_{axis}" for axis in "xyz"]
     present = find_header(path, ["sensor_id", *"xyz", *theirs])[0]
+    axes = theirs if {*theirs} <= {*present} else [*"xyz"]
     origin = [name for name in ("origin_x", "origin_y", "origin_z") if name in present]
-    if {*theirs} <= {*present}:
-        rows = np.stack(list(read_csv(path, dict.fromkeys(theirs, np.float32)).values()), axis=1)
-        rows = rows[np.sort(np.unique(rows, axis=0, return_index=True)[1])]  # a module's tubes
-        table = {"sensor_id": np.arange(len(rows)), **dict(zip("xyz", rows.T, strict=True))}
-    else:
-        table = read_csv(
-            path, {"sensor_id": np.int64} | dict.fromkeys([*"xyz", *origin], np.float32)
-        )
-    ids = table["sensor_id"]
+    types: Types = dict.fromkeys([*axes, *origin], np.float32)
+    types |= {"sensor_id": np.int64} if "sensor_id" in present or axes != theirs else {}
+    table = read_csv(path, types)
+    xyz = np.stack([table[axis] for axis in axes], axis=1)
+    ids, places = (
+        table.get("sensor_id", np.empty(0)),
+        np.unique(xyz, axis=0) if axes == theirs else xyz,
+    )
+    if axes == theirs and 0 < len(places) <= MAX_SENSORS and len(np.unique(ids)) != len(places):
+        # It has no ids, or they count along a string or a module's tubes. Only positions will do.
+        return Geometry(places, np.full(len(places), -1))
     refuse_duplicates(path, "sensor_id", ids)
     if not 0 < len(ids) <= MAX_SENSORS:
         raise KitError(f"{path} lists {len(ids):,} sensors; the kit takes 1 to {MAX_SENSORS:,}.")
-    xyz, ids = np.stack([table[axis] for axis in "xyz"], axis=1)[np.argsort(ids)], np.sort(ids)
+    xyz, ids = xyz[np.argsort(ids)], np.sort(ids)
     if ids[0] < 0 or ids[-1] > MAX_SENSORS:
         raise KitError(f"{path}: sensor ids must be from 0 to {MAX_SENSORS:,}.")
     at = tuple(float(table.get(f"origin_{axis}", [0])[0]) for axis in "xyz")

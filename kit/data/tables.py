@@ -5,7 +5,7 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -145,7 +145,7 @@ def plain_name(name: str) -> str:
 
 def table_chunks(
     path: Path, types: dict[str, pa.DataType], skip_empty_rows: bool = True
-) -> Iterator[tuple[np.ndarray, pa.Table]]:
+) -> Generator[tuple[np.ndarray, pa.Table], None, None]:
     """Stream columns of a CSV or parquet file, with their rows' numbers, which count from 1."""
     names, delimiter, line = find_header(path, types)
     require_among(path, names, types)
@@ -225,6 +225,9 @@ def numbers(path: Path, name: str, column: pa.Array, dtype: type[np.generic]) ->
         for flag in column.unique().to_pylist():  # a cast would take -0.5 and 0.5 alike for true
             if flag not in (0, 1) and str(flag).strip().lower() not in ("0", "1", "true", "false"):
                 raise _unusable(path, name, f"{flag!r} is not 0, 1, true or false")
+    rounded = dtype is np.int64 and pa.types.is_floating(column.type)
+    if rounded and np.spacing(np.abs(column.to_numpy()).max(initial=0)) > 1:
+        raise KitError(f"{path}: {name} was rounded by {column.type}; store it as integers.")
     values = _cast(path, name, column, pa.from_numpy_dtype(dtype)).to_numpy(zero_copy_only=False)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise KitError(f"{path}: the column {name} has NaN or infinite values.")

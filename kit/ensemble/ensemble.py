@@ -120,6 +120,12 @@ class Ensemble:
         return bool(self.calibration) or any(member.has_sky for member in self.members)
 
     @property
+    def has_own_sky(self) -> bool:
+        """Do the members with a distribution carry so much weight that it describes the blend?"""
+        weighted = zip(self.members, self.weights[-1], strict=True) if self.members else []
+        return sum(weight for member, weight in weighted if member.has_sky) > 0.75
+
+    @property
     def networks(self) -> list[Member]:
         return [member for member in self.members if not member.is_table]
 
@@ -331,6 +337,7 @@ def model_files(paths: PathLike | Iterable[PathLike], setting: str = "max_pulses
     for path in map(as_path, one_or_many(paths)):
         inside = sorted(path.glob("*.safetensors"))
         found += [file for file in inside if is_member(file, setting)] if path.is_dir() else [path]
+        found += sorted(path.glob("*.parquet")) if (path / INDEX).exists() else []  # its tables
     if not found:
         raise KitError("There are no model files to blend.")
     return list(dict.fromkeys(found))

@@ -13,8 +13,14 @@ from kit.data.splits import Selection
 from kit.directions import length, to_vectors
 from kit.errors import KitError
 
-ANGLES = ("azimuth", "zenith")
-VECTORS = [tuple(prefix + axis for axis in "xyz") for prefix in ("direction_", "dir_", "")]
+# GraphNeT's names for predictions come first: beside those, azimuth and zenith are the labels.
+PREDICTED: list[tuple[str, ...]] = [(f"azimuth{end}", f"zenith{end}") for end in ("_pred", "_reco")]
+PREDICTED += [
+    tuple(f"{start}{axis}{end}" for axis in "xyz")
+    for start in ("direction_", "dir_")
+    for end in ("_pred", "")
+]
+PLAIN = [("azimuth", "zenith"), ("x", "y", "z")]
 RADIUS_OF_A_GUESS = np.arccos(1 - 2 * 0.68)
 
 
@@ -22,26 +28,25 @@ class Table:
     """Vectors by event id, from a CSV or parquet file of angles or of vectors."""
 
     def __init__(self, path: Path) -> None:
-        names = set(tables.find_header(path, ["event_id", *ANGLES, *np.ravel(VECTORS)])[0])
-        # Beside angles, a bare x, y and z may well be a position.
-        choices = [*VECTORS[:-1], ANGLES, VECTORS[-1]]
-        if not (found := next((choice for choice in choices if {*choice} <= names), None)):
-            raise KitError(f"{path} needs the columns azimuth and zenith, or x, y and z.")
-        doubts = [name for name in ("radius_68", "background") if name in names and found == ANGLES]
-        types: dict[str, Any] = {"event_id": tables.WHOLE}
-        types |= dict.fromkeys([*found, *doubts], pa.float64())
+        names = set(tables.find_header(path, ["event_id", "event_no"])[0])
+        predicted, plain = ([c for c in group if {*c} <= names] for group in (PREDICTED, PLAIN))
+        if not predicted and len(plain) != 1:
+            raise KitError(f"{path} needs the columns azimuth and zenith, or x, y and z; not both.")
+        found, key = (predicted or plain)[0], "event_id" if "event_id" in names else "event_no"
+        doubts = [name for name in ("radius_68", "background") if name in names]
+        types: dict[str, Any] = {key: tables.WHOLE} | dict.fromkeys([*found, *doubts], pa.float64())
         chunks = [chunk for _, chunk in tables.table_chunks(path, types)]
         if not chunks:
             raise KitError(f"{path} has no rows.")
         table = pa.concat_tables(chunks)
-        event_id = tables.numbers(path, "event_id", table["event_id"].combine_chunks(), np.int64)
-        tables.refuse_duplicates(path, "event_id", event_id)
-        columns = {name: table[name].to_numpy() for name in types if name != "event_id"}
+        event_id = tables.numbers(path, key, table[key].combine_chunks(), np.int64)
+        tables.refuse_duplicates(path, key, event_id)
+        columns = {name: table[name].to_numpy() for name in types if name != key}
         vectors = np.stack([columns[name] for name in found], axis=1)
-        if found == ANGLES:
+        if len(found) == 2:
             azimuth, zenith = vectors.T
             tables.refuse_degrees(path, np.abs(azimuth), zenith)  # it may run from -pi to pi
-            vectors = to_vectors(azimuth, zenith) * _confidence(columns)[:, None]
+            vectors = to_vectors(azimuth, zenith) * _confidence(columns, len(zenith))[:, None]
         order = np.argsort(event_id)
         order = order[np.isfinite(vectors[order]).all(axis=1)]  # an empty cell is no answer
         self.event_id, self.vectors = event_id[order], vectors[order].astype(np.float32)
@@ -63,9 +68,9 @@ class Table:
         pq.write_table(pa.table([self.event_id, *self.vectors.T], ["event_id", *"xyz"]), path)
 
 
-def _confidence(columns: tables.Columns) -> np.ndarray:
+def _confidence(columns: tables.Columns, rows: int) -> np.ndarray:
     """About the mean cosine of the error, where the table has `kit reconstruct`'s columns."""
-    unknown, guess = np.zeros_like(columns["zenith"]), np.cos(RADIUS_OF_A_GUESS)
+    unknown, guess = np.zeros(rows), np.cos(RADIUS_OF_A_GUESS)
     radius, background = (
         np.nan_to_num(columns.get(n, unknown)) for n in ("radius_68", "background")
     )

@@ -1,5 +1,6 @@
 """Turn another program's events into a data folder, without ever holding many of them."""
 
+import math
 import shutil
 from collections import Counter
 from contextlib import suppress
@@ -18,17 +19,8 @@ from kit.data.events import LATEST, Events, checked
 from kit.data.fits import line_fit_or_zero
 from kit.data.folder import BOOKKEEPING, GEOMETRY_FILE, DataFolder
 from kit.data.geometry import ICECUBE, Geometry, align, describe_detector
-from kit.data.pulses import (
-    SHELF_PULSES,
-    Layout,
-    Shelves,
-    decoded,
-    find_columns,
-    locate,
-    open_geometry,
-    position_codes,
-    to_events,
-)
+from kit.data.locate import Layout, decoded, locate, open_geometry, position_codes
+from kit.data.pulses import SHELF_PULSES, Shelves, find_columns, holds_photons, to_events
 from kit.directions import has_direction, to_vectors, unit
 from kit.environment import progress_bar
 from kit.errors import KitError, require_one_of
@@ -38,7 +30,7 @@ from kit.formats.sources import EVENT, Prometheus, Source, open_source
 # What the truth's angles and energy begin with, and where the angles point if that is known.
 TRUTHS = {"": "from", "injection_": "from", "initial_state_": None}
 NUBENCH = {"train": "merged_photons", "test": "pulses_no_noise"}  # each split's table of pulses
-MERGED_NS = 10  # photons within this time on one sensor are one pulse
+SOURCE_FILE = "imported_from.txt"
 CERTAIN = 4  # standard errors, from which the line fit tells which way the labels point
 FILE_EVENTS = 200_000
 
@@ -73,15 +65,18 @@ def import_data(
     if labels is not None:
         require_one_of("labels", labels, ("from", "towards"))
     path, layout = as_path(source), open_geometry(geometry)
-    opened = open_source(path)
-    folder = output_folder(
-        folder, "import", path, geometry if isinstance(geometry, str | Path) else None
+    opened, geometry_file = (
+        open_source(path),
+        geometry if isinstance(geometry, str | Path) else None,
     )
+    folder = output_folder(folder, "import", path, geometry_file)
+    if (folder / SOURCE_FILE).exists() and (folder / SOURCE_FILE).read_bytes() != bytes(path):
+        raise KitError(f"{folder} holds the import of another source; choose another folder.")
     with writing_folder(folder, "import") as out, TemporaryDirectory(dir=out) as scratch:
+        (out / SOURCE_FILE).write_bytes(bytes(path))
         try:
-            notes = Importer(opened, _selections(path), pulses, Path(scratch), out).run(
-                layout, labels
-            )
+            importer = Importer(opened, _selections(path), pulses, Path(scratch), out)
+            notes = importer.run(layout, labels)
         except KitError as error:
             raise KitError(f"Cannot import {path}: {error}") from error
     return Imported(DataFolder(folder), notes)
@@ -109,16 +104,13 @@ class Importer:
         self.source, self.selections, self.scratch, self.out = source, selections, scratch, out
         self.series = _pulse_tables(source, pulses, bool(selections))
         self.truth, self.prefix = _truth_table(source)
-        self.rows = {
-            name: source.rows(name) for name in {*self.series.values(), self.truth} if name
-        }
-        events, most = (
-            self.rows.get(self.truth, 0),
-            max(self.rows[name] for name in self.series.values()),
-        )
+        self.rows = {name: source.rows(name) for name in {*self.series.values()}}
+        events = source.rows(self.truth) if self.truth else 0
+        needed = max(max(self.rows.values()) / SHELF_PULSES, events / FILE_EVENTS)
         # Ten files at least, so that holding two out leaves most; unless there is next to nothing.
-        self.count = max(
-            -(-most // SHELF_PULSES), -(-events // FILE_EVENTS), 10 if events > 1_000 else 1
+        self.count = max(math.ceil(needed), 10 if events > 1_000 else 1)
+        self.notes = (
+            [] if self.truth else ["No table `truth` or `mc_truth` has angles to learn from."]
         )
         self.codes = np.empty(0, np.int64)  # of the positions that have a pulse
         self.written: dict[str, list[int]] = {"train": [], "test": []}
@@ -126,9 +118,7 @@ class Importer:
         self.agreement = np.zeros(3)  # of line fit and label: the cosines' count, sum and squares
 
     def run(self, layout: Geometry | None, labels: str | None) -> list[str]:
-        self.shelves = {
-            name: self._shelve_pulses(name) for name in dict.fromkeys(self.series.values())
-        }
+        self.shelves = {name: self._shelve_pulses(name) for name in self.rows}
         self.labels = self._shelve_truth()
         self.chosen = {split: self._new_shelves() for split in self.selections}
         for split, file in self.selections.items():
@@ -136,7 +126,8 @@ class Importer:
                 self.chosen[split].add({"event_id": chunk[EVENT]})
         if not len(self.codes):
             raise KitError("it has no pulses.")
-        notes = [self._place_sensors(layout)]
+        notes = self.notes
+        notes.append(self._place_sensors(layout))
         for split in self.written:
             (self.out / split).mkdir()
         for number in progress_bar(range(self.count), desc="writing", unit="file"):
@@ -154,14 +145,16 @@ class Importer:
         if not self.written["test"]:
             last = self.written["test"] = self.written["train"][-1:]
             for place, name in [(self.out, "{}/batch_{}.parquet"), (self.scratch, "{}_{}.parquet")]:
-                shutil.copyfile(
-                    place / name.format("train", *last), place / name.format("test", *last)
-                )
+                train, test = (place / name.format(split, *last) for split in self.written)
+                shutil.copyfile(train, test)
             notes.append(f"So that `kit submit` runs, train batch {last[0]} is also the test set.")
         for split in self.written:
             self._write_meta(split, flip)
         left_out = {what: n for what, n in self.tally.items() if what not in self.written and n}
-        return [*notes, *(f"Left out: {n:,} {what}." for what, n in left_out.items())]
+        return [
+            *dict.fromkeys(notes),
+            *(f"Left out: {n:,} {what}." for what, n in left_out.items()),
+        ]
 
     def _new_shelves(self) -> Shelves:
         return Shelves(self.scratch / f"shelves-{len(list(self.scratch.iterdir()))}", self.count)
@@ -173,38 +166,39 @@ class Importer:
             for chunk in self.source.chunks(table, list(names.values())):
                 columns = {name: chunk[own] for name, own in names.items()}
                 if gaps := [own for own in names.values() if not np.isfinite(chunk[own]).all()]:
-                    raise KitError(
-                        f"the column {gaps[0]} of {table} has values that are no numbers."
-                    )
+                    raise KitError(f"the column {gaps[0]} of {table} has empty or NaN values.")
+                _refuse_rounded(columns["time"])
                 codes = position_codes(columns)
                 self.codes = np.union1d(self.codes, pd.unique(codes))
                 decoded(self.codes)  # too many are refused now, and not after hours
-                others: tables.Columns = {
-                    n: columns[n].astype("f4") for n in ("charge", "auxiliary", "hlc") if n in names
-                }
-                shelves.add(
-                    {"event_id": chunk[EVENT], "code": codes, "time": columns["time"], **others}
-                )
+                kept = {"event_id": chunk[EVENT], "code": codes, "time": columns["time"]}
+                for name in sorted(names.keys() & {"charge", "auxiliary", "hlc"}):
+                    kept[name] = columns[name].astype(np.float32)
+                shelves.add(kept)
                 bar.update(len(codes))
         return shelves
 
     def _shelve_truth(self) -> Shelves:
-        shelves, names = self._new_shelves(), {}
-        for name in self.source.columns.get(self.truth, []):
-            plain = name.removeprefix(self.prefix)
-            taken = name in ("event_id", "azimuth", "zenith") or BOOKKEEPING.fullmatch(name)
-            if plain in ("azimuth", "zenith", "energy") and name == self.prefix + plain:
-                names[name] = plain
-            elif name != EVENT:
-                clash = taken or (
-                    name == "energy" and self.prefix + name in self.source.columns[self.truth]
-                )
-                names[name] = f"source_{name}" if clash else name
-        self.truth_columns = list(names.values())
-        for chunk in self.source.chunks(self.truth, list(names)) if names else []:
-            shelves.add(
-                {"event_id": chunk[EVENT]} | {new: chunk[old] for old, new in names.items()}
+        """Also finds the columns' new names, and which of them hold whole numbers."""
+        shelves, present = self._new_shelves(), self.source.columns.get(self.truth, [])
+        usual = {self.prefix + name: name for name in ("azimuth", "zenith", "energy")}
+        taken = {"event_id", *(new for old, new in usual.items() if old in present)}
+        names = {
+            name: usual.get(
+                name, f"source_{name}" if name in taken or BOOKKEEPING.fullmatch(name) else name
             )
+            for name in present
+            if name != EVENT
+        }
+        self.truth_columns, self.whole = list(names.values()), {*names.values()} - {*usual.values()}
+        for chunk in self.source.chunks(self.truth, list(names)) if names else []:
+            columns = {new: chunk[old] for old, new in names.items()}
+            self.whole = {
+                n
+                for n in self.whole
+                if (columns[n].round().clip(-(2**53), 2**53) == columns[n]).all()
+            }
+            shelves.add({"event_id": chunk[EVENT]} | columns)
         return shelves
 
     def _place_sensors(self, layout: Geometry | None) -> str:
@@ -216,10 +210,8 @@ class Importer:
             note = "The detector is IceCube, so the shipped weights serve here."
         else:
             centred = found.xyz[found.order] - found.xyz.mean(axis=0, dtype=float).round(2)
-            self.geometry, renumbered = (
-                Geometry(centred.round(3).astype("f4")),
-                found.order.argsort(),
-            )
+            self.geometry = Geometry(centred.round(3).astype(np.float32))
+            renumbered = found.order.argsort()
             note = f"This is {describe_detector(self.geometry.detector)}. It was centred."
             note += "" if layout else " Only lit sensors are known; --geometry can list them all."
         self.ids = renumbered[ids]
@@ -230,9 +222,7 @@ class Importer:
         return note
 
     def _write_shelf(self, number: int) -> None:
-        series = {
-            name: self._events(shelves.take(number)) for name, shelves in self.shelves.items()
-        }
+        series = {name: self._events(name, number) for name in self.shelves}
         truth = pd.DataFrame(self.labels.take(number), columns=["event_id", *self.truth_columns])
         truth = truth.astype({"event_id": np.int64} | dict.fromkeys(self.truth_columns, float))
         tables.refuse_duplicates(Path(self.truth), EVENT, truth.event_id.to_numpy())
@@ -250,9 +240,8 @@ class Importer:
             if self.truth:  # GraphNeT writes -1 for what it does not know
                 labelled = ((meta.zenith >= 0) & np.isfinite(meta.azimuth)).to_numpy()
                 meta.loc[~labelled, ["azimuth", "zenith"]] = np.nan
-                tables.refuse_degrees(
-                    Path(self.truth), meta.azimuth.abs().to_numpy(), meta.zenith.to_numpy()
-                )
+                angles = meta[["azimuth", "zenith"]].abs().to_numpy().T
+                tables.refuse_degrees(Path(self.truth), *angles)
             if split == "train":
                 wanted = labelled & ~meta.index.isin(chosen.get("test", []))
                 wanted &= meta.index.isin(chosen.get("train", meta.index))
@@ -262,12 +251,10 @@ class Importer:
                 batch_id = len(self.written[split]) + 1 + self.count * (split == "test")
                 self._write_batch(split, batch_id, events[wanted], meta[wanted])
                 used += list(events.event_id[wanted])
-        self.tally["events that no selection lists, or without a label"] += len(
-            set(lit) - set(used)
-        )
+        self.tally["events in no selection, or without a label"] += len({*lit} - {*used})
 
-    def _events(self, columns: tables.Columns) -> Events | None:
-        if not columns:
+    def _events(self, table: str, number: int) -> Events | None:
+        if not (columns := self.shelves[table].take(number)):
             return None
         columns["sensor_id"] = self.ids[np.searchsorted(self.codes, columns.pop("code"))]
         times = pd.Series(columns["time"])
@@ -275,9 +262,10 @@ class Importer:
         if late := int((columns["time"] > LATEST).sum()):  # the glow of slow decays
             self.tally["pulses that came over a millisecond after their event's first"] += late
             columns = {name: column[columns["time"] <= LATEST] for name, column in columns.items()}
-        if "charge" not in columns:
-            columns = merge_photons(columns)
-        return checked(to_events(columns, self.geometry))[0]
+        photons = holds_photons(find_columns(self.source.columns[table], table))
+        events, note = checked(to_events(columns, self.geometry, photons))
+        self.notes += [note] if note else []
+        return events
 
     def _write_batch(self, split: str, batch_id: int, events: Events, meta: pd.DataFrame) -> None:
         names = ["event_id", "sensor_id", "time", "charge", "auxiliary"]
@@ -286,15 +274,17 @@ class Importer:
         first, last = events.offsets[:-1], events.offsets[1:] - 1
         book = {"batch_id": batch_id, "event_id": events.event_id}
         book |= {"first_pulse_index": first, "last_pulse_index": last}
+        meta = meta.fillna(dict.fromkeys(self.whole, -1)).astype(
+            dict.fromkeys(self.whole, np.int64)
+        )
         meta = pd.concat([pd.DataFrame(book), meta.reset_index(drop=True)], axis=1)
         meta.to_parquet(self.scratch / f"{split}_{batch_id}.parquet")
         self.written[split].append(batch_id)
         self.tally[split] += len(events)
         if self.truth and self.agreement[0] < FILE_EVENTS:
             lines, angles = line_fit_or_zero(events), to_vectors(meta.azimuth, meta.zenith)
-            cosines = (unit(lines) * angles).sum(axis=1)[
-                has_direction(lines) & has_direction(angles)
-            ]
+            usable = has_direction(lines) & has_direction(angles)
+            cosines = (unit(lines) * angles).sum(axis=1)[usable]
             self.agreement += len(cosines), cosines.sum(), np.square(cosines).sum()
 
     def _direction_of_labels(self, given: str | None) -> tuple[str, str]:
@@ -359,26 +349,23 @@ def _pulse_tables(source: Source, named: str | None, selected: bool) -> dict[str
 
 
 def _truth_table(source: Source) -> tuple[str, str]:
-    """Its name and what its angles' names begin with; or empty, for events without labels."""
-    found = {
-        name: prefix
-        for name, columns in source.columns.items()
-        for prefix in reversed(TRUTHS)
-        if {EVENT, f"{prefix}azimuth", f"{prefix}zenith"} <= {*columns}
-    }
-    # Other tables with such columns hold a fit's answers, which must not pass for labels.
-    names = [name for name in ("truth", "mc_truth") if name in source.columns]
-    if names and names[0] not in found:
-        raise KitError(f"its table {names[0]} needs the columns {EVENT}, azimuth and zenith.")
-    return (names[0], found[names[0]]) if names else ("", "")
+    """Its name and what its angles' names begin with; or empty, for events without labels.
+
+    Other tables with such columns hold a fit's answers, which must not pass for labels.
+    """
+    for name, columns in source.columns.items():
+        for prefix in TRUTHS if name.lower() in ("truth", "mc_truth") else []:
+            if {f"{prefix}azimuth", f"{prefix}zenith"} <= {*columns}:
+                if EVENT not in columns:
+                    raise KitError(f"its table {name} has no column {EVENT}.")
+                return name, prefix
+    return "", ""
 
 
-def merge_photons(columns: tables.Columns) -> tables.Columns:
-    """Pulses of `MERGED_NS` each, counted from a sensor's first photon, with a charge of 1 each."""
-    order = np.lexsort((columns["time"], columns["sensor_id"], columns["event_id"]))
-    event, sensor, time = (columns[name][order] for name in ("event_id", "sensor_id", "time"))
-    new_sensor = np.append(True, (event[1:] != event[:-1]) | (sensor[1:] != sensor[:-1]))
-    slot = (time - time[new_sensor][new_sensor.cumsum() - 1]) // MERGED_NS
-    starts = np.flatnonzero(new_sensor | np.append(True, slot[1:] != slot[:-1]))
-    pulses = {name: column[order[starts]] for name, column in columns.items()}
-    return pulses | {"charge": np.diff(starts, append=len(time)).astype(np.float32)}
+def _refuse_rounded(time: np.ndarray) -> None:
+    """They are float64 by now, but may have been stored with fewer digits."""
+    latest = np.abs(time).max(initial=0)
+    if latest > 2**54 or (latest > 2**25 and (time.astype(np.float32) == time).all()):
+        raise KitError(
+            f"times near {latest:.3g} are too coarse; count them from each event's start."
+        )

@@ -62,10 +62,14 @@ class Database:
         with self._open() as database:
             names = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
             for (name,) in names.fetchall():
-                cursor = database.execute(f"SELECT * FROM {_quoted(name)} LIMIT 1")
-                if first := cursor.fetchone():
-                    pairs = zip(cursor.description, first, strict=True)
-                    self.columns[name] = [c[0] for c, v in pairs if not isinstance(v, str | bytes)]
+                cursor = database.execute(f"SELECT * FROM {_quoted(name)} LIMIT 1000")
+                if rows := cursor.fetchall():  # a column may hold any type, whatever it declares
+                    columns = zip(cursor.description, zip(*rows, strict=True), strict=True)
+                    self.columns[name] = [
+                        about[0]
+                        for about, values in columns
+                        if any(isinstance(value, int | float) for value in values)
+                    ]
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:

@@ -93,6 +93,8 @@ def _look_up(member: Member, events: Events) -> Prediction:
             f"{member.path} holds none of the held-out events, such as {events.event_id[0]}, so it "
             "cannot be weighed. Add its answers to them, or choose others with --batches."
         )
+    if np.median(angular_error(vectors, events.truth)[~np.isnan(vectors[:, 0])]) < 1e-3 / 2:
+        raise KitError(f"{member.path} holds the labels themselves, and not answers.")
     if missing:
         announce(f"{member.name} has no answer for {missing:,} of {len(events):,} events.")
     return Prediction(np.nan_to_num(vectors), np.array([score(vectors, events.truth)]), 1e-3)
@@ -179,12 +181,12 @@ class Lab:
             print(warning)
 
         options = {"precision": precision, "device": device, "seed": seed}
-        self.truth, self._predictions = {}, {}
+        self.truth, self._lines, self._predictions = {}, {}, {}
         for name, part in self.parts.items():
             held = part.read(self.data, events)
-            self.truth[name] = held.truth
+            self.truth[name], self._lines[name] = held.truth, line_fit(held)
             self._predictions[name] = _predict_all(self.candidates, held, rotations, options)
-        self.line_fit = score(line_fit(held), held.truth)  # on the report batch
+        self.line_fit = score(self._lines["report"], self.truth["report"])
         for i, candidate in enumerate(self.candidates):
             if candidate.model.card.get("own_scale"):
                 curve = fit_lengths(self._predictions["fit"][i].vectors, self.truth["fit"])
@@ -271,9 +273,13 @@ class Lab:
         if self._errors(ensemble).mean() > self._errors(best).mean():
             print(f"The blend loses to its best member: taking {best.members[0].name} alone.")
             ensemble = best
+        networks = [single for single in alone if single.networks]
+        if networks and not ensemble.networks:  # for the events that the tables lack
+            ensemble.members += min(networks, key=lambda one: self._errors(one).mean()).members
+            ensemble.weights = [*ensemble.weights, [*ensemble.weights[-1], 0.0]]
+            ensemble.combiner = None
         ensemble.fitted_on = self.parts["fit"].sampled(self.data, 256)
-        has_sky = any(member.has_sky for member in ensemble.members)
-        if len(self.truth["fit"]) >= FEWEST_EVENTS and not has_sky:
+        if len(self.truth["fit"]) >= FEWEST_EVENTS and not ensemble.has_own_sky:
             ensemble.calibration = calibrate(self.mixed(ensemble, "fit"), self.truth["fit"])
         return ensemble
 
@@ -309,7 +315,9 @@ class Lab:
     def mixed(self, ensemble: Ensemble, part: str = "report") -> np.ndarray:
         """The ensemble's vectors on the "fit" or the "report" batch."""
         rows = [self.candidates.index(member) for member in ensemble.members]
-        return ensemble.mix(self.vectors[part][rows])
+        vectors = self.vectors[part][rows]
+        mixed = ensemble.mix(np.where(vectors.any(axis=2, keepdims=True), vectors, np.nan))
+        return np.where(mixed.any(axis=1, keepdims=True), mixed, 1e-6 * self._lines[part])
 
     def _errors(self, ensemble: Ensemble, part: str = "report") -> np.ndarray:
         return angular_error(self.mixed(ensemble, part), self.truth[part])

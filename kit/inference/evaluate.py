@@ -154,8 +154,7 @@ def evaluate(
     table = pd.DataFrame(rows, list(scored), ["mean", "95% within", "median"])
     table["median degrees"] = np.degrees(table["median"])
     notes = [*leaks(data, selection, ensemble.learners), *data.notes, *predictor.problems]
-    if names and (fallbacks := predictor.line_fit_rows + predictor.guessed_rows):
-        notes.append(f"No member answered {fallbacks:,} events; the line fit or a guess stood in.")
+    notes += predictor.stand_ins
     if origin:
         notes.append(f"The error radii {origin}.")
     if "radius" in frame:
@@ -177,7 +176,7 @@ def _calibration(
 ) -> tuple[Calibration | None, str]:
     """The calibration that suits this data best, if one is needed, and where radii come from."""
     stored, origin = predictor.ensemble.calibration, predictor.ensemble.fitted_on
-    if any(member.has_sky for member in predictor.ensemble.members):
+    if predictor.ensemble.has_own_sky:
         return None, "are the weights' own"
     if stored and stored.background and origin and fit.shares_events(data, origin):
         return stored, f"were calibrated on {fit}"

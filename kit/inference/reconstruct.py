@@ -1,6 +1,6 @@
 """From a table of pulses to a table of directions, and how sure each is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from kit.data.events import Events, checked
-from kit.data.pulses import Layout, from_file, from_frame
+from kit.data.locate import Layout
+from kit.data.pulses import from_file, from_frame
 from kit.data.tables import is_parquet
 from kit.directions import to_angles
 from kit.ensemble.ensemble import Ensemble, Weights, load_ensemble, shipped_weights
-from kit.environment import progress_bar
 from kit.errors import KitError, announce
 from kit.files import PathLike, as_path, output_file, writing
 from kit.inference.evaluate import uncertainty
@@ -24,7 +24,7 @@ NO_SKY = (
     'and the head "sky-mixture" learns it.'
 )
 
-Pulses: TypeAlias = pd.DataFrame | Events | PathLike
+Pulses: TypeAlias = pd.DataFrame | Events | PathLike | list[PathLike]
 
 
 def reconstruct(
@@ -40,12 +40,13 @@ def reconstruct(
 ) -> pd.DataFrame:
     """By event_id: azimuth, zenith, radius_68 and radius_90 in radians, and background.
 
-    `pulses` is a DataFrame, a CSV or parquet file, or `Events`; see `Events.from_frame`. The radii
+    `pulses` is a DataFrame, CSV or parquet files, or `Events`; see `Events.from_frame`. The radii
     hold the true direction with those chances if the light is the neutrino's, and `background` is
     the chance that it is not. `out` gets the table, and `plot` a picture of the first event.
     """
     ensemble = load_once(weights)
-    given = [path for path in (pulses, geometry, weights) if isinstance(path, str | Path)]
+    files = pulses if isinstance(pulses, list) else [pulses]
+    given = [path for path in (*files, geometry, weights) if isinstance(path, str | Path)]
     inputs = [*given, *ensemble.files]
     table_file, plot_file = (output_file(path, *inputs) if path else None for path in (out, plot))
     if plot_file and plot_file.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg"):
@@ -57,49 +58,54 @@ def reconstruct(
     if plot_file and not ensemble.has_sky:
         raise KitError(NO_SKY)
 
-    tables, notes, first = [], [], None
+    tables, notes, firsts = [], [], list[Events]()
     for part in read_pulses(pulses, geometry):
-        events, note = checked(part)
+        events, note = checked(part, however_few=True)
         answer = predictor.answer(events)
         columns = dict(zip(COLUMNS, to_angles(answer.vectors), strict=False))
-        if answer.sky:
-            columns |= uncertainty(answer.sky, answer.vectors)
-        tables.append(
-            pd.DataFrame(columns, pd.Index(events.event_id, name="event_id"), COLUMNS, float)
-        )
+        columns |= uncertainty(answer.sky, answer.vectors) if answer.sky else {}
+        index = pd.Index(events.event_id, name="event_id")
+        tables.append(pd.DataFrame(columns, index, COLUMNS, float))
         notes += [note, None if answer.sky else NO_SKY]
-        if plot_file and len(events) and (first is None or events.event_id[0] < first.event_id[0]):
-            first = events[0]
+        if plot_file:
+            firsts = [pick_event([*firsts, events])]
     if not tables:
         raise KitError(f"{pulses} has no pulses.")
-    notes += predictor.problems
-    if ensemble.members and (fallbacks := predictor.line_fit_rows + predictor.guessed_rows):
-        notes.append(f"No member answered {fallbacks:,} events; the line fit or a guess stood in.")
-    for note in filter(None, dict.fromkeys(notes)):
-        announce(note)
-
     table = pd.concat(tables).sort_index() if len(tables) > 1 else tables[0]
+    if len(files) > 1 and len(repeated := table.index[table.index.duplicated()]):
+        raise KitError(f"Event {repeated[0]} is in several of the files; give each its own ids.")
+    for note in filter(None, dict.fromkeys([*notes, *predictor.problems, *predictor.stand_ins])):
+        announce(note)
     if table_file:
-        with writing(table_file, keep_old=True) as temporary:
-            if is_parquet(table_file):
-                table.reset_index().to_parquet(temporary, index=False)
-            else:
-                table.to_csv(temporary, float_format="%.7g")
-    if plot_file and first:
-        _save_plot(plot_file, first, ensemble, seed=seed, **options)
+        _save_table(table_file, table)
+    if plot_file:
+        _save_plot(plot_file, firsts[0], ensemble, seed=seed, **options)
     return table
 
 
-def read_pulses(pulses: Pulses, geometry: Layout) -> Iterable[Events]:
+def read_pulses(pulses: Pulses, geometry: Layout) -> Iterator[Events]:
     """The events, in parts that fit into memory."""
     if isinstance(pulses, Events):
         if geometry is not None:
             raise KitError("Events carry their own geometry; leave out the other.")
-        return [pulses]
-    if isinstance(pulses, pd.DataFrame):
-        return [from_frame(pulses, geometry)]
-    count, parts = from_file(as_path(pulses), geometry)
-    return progress_bar(parts, total=count, unit="part", hidden=count == 1)
+        yield pulses
+    elif isinstance(pulses, pd.DataFrame):
+        yield from_frame(pulses, geometry)
+    else:
+        for path in pulses if isinstance(pulses, list) else [pulses]:
+            yield from from_file(as_path(path), geometry)
+
+
+def pick_event(parts: Iterable[Events], event_id: int | None = None) -> Events:
+    """The one with that id, or else with the lowest."""
+    found = None
+    for part in filter(len, parts):
+        one = part[part.event_id.argmin() if event_id is None else part.event_id == event_id]
+        if len(one) and (found is None or one.event_id[0] < found.event_id[0]):
+            found = one[0]
+    if found is None:
+        raise KitError(f"There is no event {'to draw' if event_id is None else event_id}.")
+    return found
 
 
 def load_once(weights: Weights) -> Ensemble:
@@ -116,6 +122,17 @@ def load_once(weights: Weights) -> Ensemble:
 @lru_cache(maxsize=1)
 def _loaded(path: Path, state: tuple) -> Ensemble:
     return load_ensemble(path)
+
+
+def _save_table(path: Path, table: pd.DataFrame) -> None:
+    packing: Any = {".gz": "gzip", ".bz2": "bz2"}.get(path.suffix.lower())
+    if path.suffix.lower() == ".zip":
+        packing = {"method": "zip", "archive_name": path.stem}
+    with writing(path, keep_old=True) as temporary:
+        if is_parquet(path):
+            table.reset_index().to_parquet(temporary, index=False)
+        else:
+            table.to_csv(temporary, float_format="%.7g", compression=packing)
 
 
 def _save_plot(path: Path, event: Events, ensemble: Ensemble, **options: Any) -> None:

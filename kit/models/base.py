@@ -47,7 +47,7 @@ class Model(nn.Module):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         if (cap := getattr(inputs, "max_pulses", 0)) > self.max_cap:
-            raise KitError(f"Pulse caps must be at most {self.max_cap} for this model; got {cap}.")
+            raise KitError(f"max_pulses must be at most {self.max_cap} for this model; got {cap}.")
         self.inputs = inputs
         self.card: dict[str, Any] = {}  # its history: training data, settings and score
         self.card_checksum: int | None = None  # of the weights that the card describes

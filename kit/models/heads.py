@@ -123,7 +123,11 @@ class SkyMixture(Head):
 
     def __init__(self, widths: Sequence[int], activation: str) -> None:
         super().__init__(widths, activation)
-        nn.init.zeros_(self.out.weight[3:])  # they stay so until a loss trains the distribution
+        self.forget_distribution()
+
+    def forget_distribution(self) -> None:
+        """Its weights stay zero until a loss trains them."""
+        nn.init.zeros_(self.out.weight[3:])
         nn.init.zeros_(self.out.bias[3:])
 
     def decode(self, output: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from kit.data.features import CHARGE, FEATURES, Inputs
 from kit.data.fits import CONE_DELAY
 from kit.errors import KitError, require_one_of, require_positive
 from kit.models.base import register
-from kit.models.heads import Classifier, Network, make_head
+from kit.models.heads import Classifier, Network, SkyMixture, make_head
 from kit.models.layers import Block, Linear, PlainEmbedding, attention_mask, full_precision
 
 HIT, SOURCE = (FEATURES["sensor"].columns.index(name) for name in ("hit_x", "track_source_x"))
@@ -219,7 +219,8 @@ class SensorTransformer(Network):
             return output
         with full_precision(output):
             # The answer comes first. In a sky mixture, an offset for each part follows it.
-            vectors, others = output[:, :12].unflatten(1, (-1, 3)), output[:, 12:]
+            size = 3 + 3 * SkyMixture.parts
+            vectors, others = output[:, :size].unflatten(1, (-1, 3)), output[:, size:]
             if self.gate:  # the more exact the track, the more of the answer it gives
                 source, exactness = summary[:, None, -4:-1] / 2, summary[:, -1:]
                 share = (2 * (self.gate(summary) + exactness) - 6).sigmoid()[..., None]

@@ -31,7 +31,7 @@ from kit.files import (
     writing,
     writing_folder,
 )
-from kit.inference.predict import Replicas
+from kit.inference.replicas import Replicas
 from kit.rna import splits
 from kit.rna.features import find_pairs, has_vienna, structure_features
 from kit.rna.network import Network, load, make_batch

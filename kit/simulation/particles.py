@@ -30,7 +30,7 @@ class Mix(NamedTuple):
 
     kinds: tuple[float, ...] = (0.50, 0.19, 0.19, 0.12)  # shares after the trigger
     in_core: float = 0.12  # of the neutrinos that interact inside, those of low energy in DeepCore
-    cosmic: float = 0.009  # of the other neutrinos, those with a much harder spectrum
+    cosmic: float = 0.007  # of the other neutrinos, those with a much harder spectrum
 
 
 def random_mix(rng: np.random.Generator) -> Mix:

@@ -25,6 +25,7 @@ from kit.files import PathLike, digest
 from kit.inference.predict import Predictor, predict
 from kit.models.base import Model
 from kit.models.files import load
+from kit.models.heads import SkyMixture
 from kit.training.checkpoint import Run, output_model
 from kit.training.distributed import launch, own_device
 from kit.training.grow import recipe_after, recipe_of, start_from, start_with
@@ -94,6 +95,8 @@ def train(
     if not settings.event_weight:
         loss_function = partial(_making_up_for_thinning, loss_function)
     data, taught_by = open_data(data), None if teacher is None else load_ensemble(teacher)
+    if taught_by and len(taught_by.networks) < len(taught_by.members):
+        raise KitError("A teacher must answer every event, so a table of answers cannot be one.")
     out = output_model(out, init, data.path, *(taught_by.files if taught_by else []))
     learners = {"the starting model": model.learnt}
     learners |= taught_by.learners if taught_by else {}
@@ -105,6 +108,9 @@ def train(
         launch(processes, partial(train, **arguments), models, callback)
         return Run(out)
 
+    head = getattr(model, "head", None)
+    if isinstance(head, SkyMixture) and (taught_by or callable(settings.loss)):
+        head.forget_distribution()  # this run would leave it describing an earlier model
     training = training.sampled(data)
     notes = [f"Data: {data}; training on {training}, validating on {validation}."]
     if not (model.detector and align(data.geometry, model.detector)):

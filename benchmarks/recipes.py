@@ -18,16 +18,17 @@ from kit.inference.evaluate import interval
 
 SENSOR, MINUTES = "sensor-transformer-small", float(sys.argv[1]) if len(sys.argv) > 1 else 1.0
 FITTED = {"recipe": "iseecube-small", "selection": "first-light", "features": "fitted"}
+WHOLE: dict[str, Any] = {"fit_steps": 1}  # the small recipe itself has no least-squares step
 RUNS: dict[str, dict[str, Any]] = {
+    "the small sensor transformer with every idea": WHOLE,
+    "without later pulses": WHOLE | {"hide": ["pulse_", "quartile_"]},
+    "without fitted features": WHOLE | {"hide": ["track_", "point_", "hit_"]},
+    "with the post-norm block": WHOLE | {"block": "post"},
+    "without turning": WHOLE | {"turn": False},
+    "with the vector head": WHOLE | {"head": "vector"},
     **{f"`{name}`": {"recipe": name} for name in kit.RECIPES if name.endswith("-small")},
     "`iseecube-small`, first light, fitted": FITTED,
     "the same, twice as long": FITTED | {"minutes": 2 * MINUTES},
-    "without later pulses": {"hide": ["pulse_", "quartile_"]},
-    "without fitted features": {"hide": ["track_", "point_", "hit_"]},
-    "with the post-norm block": {"block": "post"},
-    "without turning": {"turn": False},
-    "without the least-squares step": {"fit_steps": 0},
-    "with the vector head": {"head": "vector"},
 }
 
 

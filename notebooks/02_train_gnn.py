@@ -175,12 +175,13 @@ plt.show()
 
 # %%
 out = kit.runs_folder() / f"{NAME}.safetensors"
-run = kit.train(RECIPE, data, out=out, minutes=MINUTES, steps=STEPS, resume=True)
+run = kit.train(RECIPE, data, out=out, minutes=MINUTES, steps=STEPS, resume=True, validations=5)
 
 # %% [markdown]
 # On the left is the loss on the events that it trains on. On the right is the score on events that
 # it never trains on, with the line fit's on the same events. If the left curve kept falling while
-# the right one rose, the model would be memorising.
+# the right one rose, the model would be memorising. On simulated events the loss can exceed 1: the
+# kit skips three in four of the hopeless events, and counts each of the others four times.
 
 # %%
 validation = kit.split(data).fit.read(data, run.model.card["validation"]["events"])

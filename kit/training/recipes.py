@@ -179,7 +179,7 @@ _SENSOR = Recipe(
 RECIPES = {
     "sensor-transformer": _SENSOR,
     "sensor-transformer-small": replace(_SENSOR, settings=SMALL).changed(
-        blocks=2, width=48, heads=2, hidden=96, embedding_hidden=64, fit_steps=1,
+        blocks=2, width=48, heads=2, hidden=96, embedding_hidden=64, fit_steps=0,
         head_widths=(128,), pulses=64, max_pulses=192,
     ),
     "dynedge": _DYNEDGE,

@@ -2,7 +2,7 @@
 
 KAGGLE_PYTHON has Kaggle's packages, and neither the kit nor torch-geometric. Each notebook run gets
 a new environment on top of it, no package index, and read-only inputs. Without BUNDLE, the bundle
-holds the shipped members and a freshly trained model of a user's own class. Each winning
+holds the shipped transformer and a freshly trained model of a user's own class. Each winning
 team's data set is submitted too, at full size, with generated weights.
 """
 
@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import kit
+from kit.ensemble.ensemble import average
 from kit.environment import COMPETITION_SLUG
+from kit.inference.blend import load_candidates
 
 sys.path.append(str(Path(__file__).parent.parent))  # run as a file, it does not see its package
 from scripts.published_sets import SETS
@@ -46,7 +48,8 @@ def make_bundle(work: Path) -> Path:
     kit.import_code(work / "own_model.py")
     data, own = kit.simulate(work / "train", 20_000, 0, seed=1), work / "own.safetensors"
     kit.train("rehearsal-gnn", data, out=own, steps=30, layers=1, width=16, quiet=True)
-    kit.blend([own, kit.shipped_weights()], data, out=work / "blend", caps=[128])
+    members = load_candidates([own, kit.shipped_weights() / "transformer.safetensors"], [128])
+    kit.save_ensemble(average(members), work / "blend")  # a fitted blend would drop the weak one
     return kit.bundle(work / "bundle", "someone", work / "blend", lessons=True).folder
 
 

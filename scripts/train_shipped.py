@@ -76,7 +76,7 @@ def main(folder: Path, start: str | None) -> None:
     )
     model.requires_grad_(False).head.out.requires_grad_(True)
     kit.train(model, usual, out=out, steps=300, learning_rate=0.001, validations=1, **SETTINGS)
-    print(kit.blend(out, usual, out=folder / "ensemble", events=10_000))
+    print(kit.blend(out, usual, out=folder / "ensemble", caps=[384], events=10_000))
 
 
 if __name__ == "__main__":

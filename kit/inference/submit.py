@@ -225,7 +225,7 @@ def _made_up(counts: np.ndarray, geometry: Geometry, noise: int) -> Events:
     place = np.arange(offsets[-1]) - offsets[:-1].repeat(counts)
     auxiliary = place >= np.maximum(counts - noise, 8).repeat(counts)
     first = rng.integers(len(geometry), size=len(counts)).repeat(counts)
-    lit = first + (place**0.85 if noise else place)  # a real event has several pulses to a sensor
+    lit = first + (place**0.72 if noise else place)  # a real event has several pulses to a sensor
     sensor = np.where(auxiliary, rng.integers(len(geometry), size=len(place)), lit.astype(int))
     times = np.where(auxiliary, rng.integers(6_000, 16_000, len(place)), 9_875 + 30 * place**0.7)
     pulses = sensor % len(geometry), times, rng.uniform(0.5, 2, len(place)), auxiliary

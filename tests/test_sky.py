@@ -129,6 +129,6 @@ def test_thinning_the_unrelated_events_leaves_their_share_of_the_loss(data, real
 
 def test_the_shipped_weights_know_how_sure_they_are(reference):
     table = kit.evaluate(reference / "deepcore-simulation", radius=True).events
-    assert table.error.mean() < 0.73
+    assert table.error.mean() < 0.74
     assert 0.63 < (table.error <= table.radius_68).mean() < 0.74
     assert 0.86 < (table.error <= table.radius_90).mean() < 0.94

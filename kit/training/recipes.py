@@ -169,7 +169,7 @@ _ISEECUBE = Recipe("iseecube", {}, _published(256, 256, "non-auxiliary-first"), 
 _TWO_ENCODERS = _ISEECUBE.changed(depths=(6, 12), pulses=196, max_pulses=196, positions=196)
 _ICEMIX = Recipe("icemix", {}, _published(192, 512), replace(TRANSFORMER, loss="von-mises-fisher"))
 
-# Sized for one Kaggle session on two T4s.
+# Sized for one Kaggle run on two T4s.
 _SENSOR = Recipe(
     "sensor-transformer",
     inputs=Inputs(128, 384, "first-light", "sensor"),

@@ -187,6 +187,8 @@ class Predictor:
                 rows = np.flatnonzero(events.counts > (cap if draw else 0))
                 build = partial(make_batch, events, inputs, cap=cap, seed=self.seed, draw=draw)
                 cut = [rows[batch] for batch in length_sorted_batches(lengths[rows], self.tokens)]
+                if deadline == np.inf:  # longest first, so that no worker is left alone with it
+                    cut.reverse()
                 start = partial(pools[inputs.features].submit, build, labels=False)
                 queues[key] = [(rows, Future() if late else start(rows)) for rows in cut]
             plan[sixths, draw, index] = deque(queues[key]), lengths

@@ -261,8 +261,8 @@ def main() -> None:
 
 
 def _leave(status: int) -> None:
-    """Python cannot shut down cleanly beside a member's stalled thread, or gloo's threads."""
-    if threading.active_count() > 1 or "WORLD_SIZE" in os.environ:
+    """Python cannot shut down cleanly beside a stalled member, gloo, or a read that has failed."""
+    if status or threading.active_count() > 1 or "WORLD_SIZE" in os.environ:
         sys.stdout.flush()
         os._exit(status)
     sys.exit(status)

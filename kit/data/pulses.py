@@ -104,7 +104,7 @@ def from_file(path: Path, geometry: Layout = None) -> Iterator[Events]:
 
     Sensor ids without a geometry mean that of the data folder which the file lies in, if any.
     """
-    names = find_columns(tables.find_header(path, ["time", "t", "dom_time"])[0], path)
+    names = find_columns(tables.find_header(path, NAMES["time"])[0], path)
     if geometry is None and "sensor_id" in names:
         geometry = next((f for f in path.parents[:2] if (f / GEOMETRY_FILE).exists()), None)
     layout, (types, rows) = open_geometry(geometry), _types_and_rows(path, names)

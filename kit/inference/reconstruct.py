@@ -70,7 +70,7 @@ def reconstruct(
         if plot_file:
             firsts = [pick_event([*firsts, events])]
     if not tables:
-        raise KitError(f"{pulses} has no pulses.")
+        raise KitError(f"There are no pulses in {', '.join(map(str, files))}.")
     table = pd.concat(tables).sort_index() if len(tables) > 1 else tables[0]
     if len(files) > 1 and len(repeated := table.index[table.index.duplicated()]):
         raise KitError(f"Event {repeated[0]} is in several of the files; give each its own ids.")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numba
 from llvmlite.binding import get_host_cpu_features
 from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
 from tqdm import tqdm
 
 from kit.errors import KitError, require_one_of
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 Device: TypeAlias = "torch.device | str"
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable)
 
 COMPETITION_SLUG = "icecube-neutrinos-in-deep-ice"
 SEARCH_DEPTH = 5
@@ -107,6 +109,8 @@ def builders() -> int:
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`map` on all cores. Our numba loops and pyarrow release the GIL, so threads suffice."""
+    if len(items := list(items)) == 1:
+        return [function(items[0])]
     with ThreadPoolExecutor(cores()) as pool:
         return list(pool.map(function, items))
 
@@ -142,16 +146,30 @@ class _ForgivingCache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def jit(**options: Any) -> Callable[[Item], Item]:
+# Every Kaggle and Colab run compiles afresh, so the loops are written to compile quickly. They all
+# have these options, or numba would compile `max` and the like once for each set. And their callers
+# allocate their arrays, since each kind of `np.zeros` would be compiled too.
+_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "arcp"}, "error_model": "numpy"}
+_OPTIONS["no_cfunc_wrapper"] = True
+
+
+def jit(function: Function) -> Function:
     """`numba.njit` without the GIL, and cached on disk wherever that is possible."""
+    compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # there is no folder to write to
+        compiled._cache = _ForgivingCache(function)
+    return compiled
 
-    def decorate(function: Any) -> Any:
-        compiled = numba.njit(nogil=True, **options)(function)
-        with suppress(RuntimeError):  # there is no folder to write to
-            compiled._cache = _ForgivingCache(function)
-        return compiled
 
-    return decorate
+def jitable(function: Function) -> Function:
+    """For a function that is compiled only when a `jit` function calls it."""
+    return register_jitable(**_OPTIONS)(function)
+
+
+def inline(function: Function) -> Function:
+    """For a few lines that numba pastes into their caller."""
+    pasted: Any = numba.njit(inline="always")(function)
+    return pasted
 
 
 def choose_devices(device: Device = "auto") -> "list[torch.device]":

@@ -124,7 +124,7 @@ def test_the_cache_of_simulated_events_may_be_damaged_or_out_of_reach(tmp_path, 
 
 
 def test_numbas_cache_may_be_damaged_or_out_of_reach(tmp_path):
-    loop = "@jit()\ndef double(x):\n    return 2 * x\nprint(double(21))"
+    loop = "@jit\ndef double(x):\n    return 2 * x\nprint(double(21))"
     (tmp_path / "loop.py").write_text(f"from kit.environment import jit\n{loop}")
 
     def run():

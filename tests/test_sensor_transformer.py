@@ -11,7 +11,7 @@ from kit.data.sensors import first_light, resplit
 from kit.directions import turn
 from kit.ensemble.ensemble import average
 from kit.inference.blend import load_candidates
-from kit.models.sensor_transformer import fitted_track, least_squares_step
+from kit.models.sensor_transformer import facing_axes, fitted_track, least_squares_step
 
 INPUTS = kit.Inputs(192, 192, "first-light", "sensor")
 
@@ -72,7 +72,8 @@ def test_steps_bring_a_tilted_track_back_onto_the_cherenkov_cone():
     batch = kit.make_batch(event, INPUTS)
     source = INPUTS.columns.index("track_source_x")
     batch.features[..., source : source + 3] = torch.tensor(-2 * turn(way, 3))
-    track, advice = fitted_track(batch.features), torch.zeros(*batch.mask.shape, 3)
+    track = fitted_track(batch.features, facing_axes(batch.features))
+    advice = torch.zeros(*batch.mask.shape, 3)
     assert kit.angular_error(track.heading[0], way) > 0.04
     for _ in range(4):
         track = least_squares_step(track, advice, batch.features, batch.mask)

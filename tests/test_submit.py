@@ -5,6 +5,7 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -111,6 +112,29 @@ def test_last_the_line_fit_stands_in_evenly_over_the_files(paced, tmp_path):
 def test_a_fast_member_leads_when_the_best_cannot_cover_the_events(paced):
     report = paced(500, paces=(5, 0.2))
     assert report.line_fit_rows == 0 and report.members[1].answered == 1000
+
+
+class TellsBackground(Paced):
+    """It takes the events of an odd number of pulses for background."""
+
+    has_sky, head = True, SimpleNamespace(size=4)
+
+    def distribution(self, batch):
+        return torch.cat([self(batch), batch.counts[:, None] % 2], dim=1)
+
+
+@pytest.mark.parametrize(("limit", "background_answered"), [(1500, False), (1800, True)])
+def test_once_time_is_short_background_gets_its_second_opinion_last(
+    paced, data, tmp_path, limit, background_answered
+):
+    ensemble = team(TellsBackground([1, 0, 0], 1), Paced([0, 1, 0], 1))
+    ensemble.members = [replace(member, draws=1) for member in ensemble.members]
+    report = kit.submit(data, ensemble, tmp_path / "s.csv", limit, device="cpu")
+    assert report.members[1].answered + report.members[1].dropped == 1000
+    second_opinion = vectors_in(tmp_path / "s.csv")[500:, 1] > 0.5
+    background = data.batch("test", 662).counts % 2 == 1
+    assert second_opinion[~background].mean() > 0.9
+    assert (second_opinion[background].mean() > 0.3) == background_answered
 
 
 STALLING = """

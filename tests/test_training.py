@@ -9,6 +9,7 @@ from conftest import TINY, run_kit, shrunk
 import kit
 from kit.models.dynedge import DynEdge
 from kit.training import trainer
+from kit.training.optimizers import Muon
 from kit.training.trainer import Trainer
 
 QUICK = {"step_events": 32, "validation_events": 50, "validations": 3, "quiet": True}
@@ -30,18 +31,25 @@ def assert_same_but_for_rounding(a, b):
     np.testing.assert_allclose(a.history.loss, b.history.loss, atol=1e-5)
 
 
+@pytest.fixture(scope="module")
+def five(tmp_path_factory):
+    return kit.simulate(tmp_path_factory.mktemp("five"), 0, 5)
+
+
 @pytest.mark.parametrize("recipe", kit.RECIPES)
-def test_every_recipe_trains_saves_loads_and_submits(recipe, data, tmp_path):
+def test_every_recipe_trains_saves_loads_and_submits(recipe, data, five, tmp_path, monkeypatch):
+    monkeypatch.setattr("kit.inference.submit.seconds_per_million", lambda *_, **__: None)
     few = QUICK | {"step_events": 4, "validation_events": 4, "weight_decay": 0}
     run = kit.train(recipe, data, out=tmp_path / "m.safetensors", steps=2, **few, **shrunk(recipe))
     untrained = kit.build(recipe, **shrunk(recipe))
     assert not torch.equal(run.model.head.out.weight, untrained.head.out.weight)
-    report = kit.submit(kit.simulate(tmp_path / "d", 0, 5), run.path, tmp_path / "s.csv")
+    report = kit.submit(five, run.path, tmp_path / "s.csv")
     assert report.members[0].answered == 5 and report.line_fit_rows == 0
 
 
 def test_training_learns(data, tmp_path):
-    run = kit.train("dynedge-small", data, out=tmp_path / "m", steps=80, quiet=True, validations=2)
+    options = {"steps": 60, "quiet": True, "validations": 2, "validation_events": 500}
+    run = kit.train("sensor-transformer-small", data, out=tmp_path / "m", **options)
     assert run.score < 1.35 and run.score == run.history.score.min() and run.simulated
     fit = data.batch("train", 3)
     assert kit.score(kit.predict(run.model, fit), fit.truth) == pytest.approx(run.score, abs=1e-6)
@@ -233,3 +241,20 @@ def test_the_command_line_trains_with_a_short_log(data, tmp_path):
     assert result.returncode == 0, result.stderr
     assert "SIMULATED" in result.stdout.splitlines()[-1]
     assert len((result.stdout + result.stderr).splitlines()) < 16
+
+
+def test_muon_treats_each_matrix_as_if_it_were_alone():
+    def trained(shapes):
+        matrices = [torch.nn.Parameter(torch.ones(shape)) for shape in shapes]
+        optimizer = Muon(matrices, lr=0.1, weight_decay=0.1)
+        for step in range(3):
+            for matrix in matrices:
+                rng = np.random.default_rng([step, *matrix.shape])
+                matrix.grad = matrix.new_tensor(rng.normal(size=matrix.shape))
+            optimizer.step()
+        return matrices
+
+    shapes = [(16, 16), (16, 48), (40, 16), (24, 32)]
+    for shape, together in zip(shapes, trained(shapes), strict=True):
+        torch.testing.assert_close(together, trained([shape])[0], atol=1e-4, rtol=0)
+        assert 0.01 < (together - 0.99**3).std() < 0.1

@@ -18,7 +18,7 @@ from kit.data.features import Inputs, pulse_features
 from kit.data.folder import Data, open_data
 from kit.data.sensors import resplit
 from kit.data.splits import BatchIds, select, split
-from kit.environment import CPU_TOKENS, GPU_TOKENS, Device, ahead, builders, jit
+from kit.environment import CPU_TOKENS, GPU_TOKENS, Device, ahead, builders, jit, jitable
 from kit.errors import KitError, announce, require_one_of, require_positive
 
 MOST_PADDING = 0.1  # of the budget; beyond it, starting another batch costs less
@@ -143,18 +143,17 @@ def sample_pulses(
     The draw is keyed by the seed, the event's id and the draw's number, so an event gets the same
     pulses whichever events stand beside it.
     """
-    longest = (events.offsets[rows + 1] - events.offsets[rows]).max(initial=1)
-    chosen = np.full((len(rows), min(cap, longest)), -1)
-    if selection == "earliest":
-        first = events.offsets[rows, None] + np.arange(chosen.shape[1])
-        return np.where(first < events.offsets[rows + 1, None], first, -1)
-    key = np.uint64((int(seed) * 0x9E3779B97F4A7C15 + int(draw) * 0xD1B54A32D192ED03) % 2**64)
-    ranked = selection != "uniform"
-    _sample(events.offsets, events.auxiliary, rows, events.event_id[rows], ranked, key, chosen)
+    starts, ends = events.offsets[rows], events.offsets[rows + 1]
+    chosen = starts[:, None] + np.arange(min(cap, (ends - starts).max(initial=1)))
+    chosen[chosen >= ends[:, None]] = -1
+    if selection != "earliest" and (ends - starts > cap).any():
+        key = np.uint64((int(seed) * 0x9E3779B97F4A7C15 + int(draw) * 0xD1B54A32D192ED03) % 2**64)
+        ranked = selection != "uniform"
+        _sample(starts, ends, events.auxiliary, events.event_id[rows], ranked, key, chosen)
     return chosen
 
 
-@jit()
+@jitable
 def _scramble(x: np.uint64) -> np.uint64:
     """SplitMix64: consecutive numbers in, random-looking ones out."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -162,38 +161,42 @@ def _scramble(x: np.uint64) -> np.uint64:
     return x ^ (x >> np.uint64(31))
 
 
-@jit()
+@jit
 def _sample(
-    offsets: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
     auxiliary: np.ndarray,
-    rows: np.ndarray,
     event_id: np.ndarray,
     ranked: bool,
     key: np.uint64,
     chosen: np.ndarray,
 ) -> None:
-    """Walk each event once, taking a pulse with probability (still wanted) / (still to come)."""
+    """Walk each event over the cap, taking a pulse with chance (still wanted) / (still to come).
+
+    If `ranked`, the auxiliary pulses are spare: they get only the places that the others leave.
+    """
     cap = chosen.shape[1]
-    wanted, left = np.zeros(2, np.int64), np.zeros(2, np.int64)  # by rank
-    for out, row in enumerate(rows):
-        start, count = offsets[row], offsets[row + 1] - offsets[row]
-        if count <= cap:
-            for i in range(count):
-                chosen[out, i] = start + i
+    for row in range(len(chosen)):
+        start, end, spare_left = starts[row], ends[row], 0
+        if end - start <= cap:
             continue
-        left[1] = auxiliary[start : start + count].sum() if ranked else 0
-        left[0] = count - left[1]
-        wanted[0] = min(cap, left[0])
-        wanted[1] = cap - wanted[0]
-        state, taken = _scramble(_scramble(np.uint64(event_id[out])) + key), 0
-        for pulse in range(start, start + count):
+        for pulse in range(start, end if ranked else start):
+            spare_left += auxiliary[pulse]
+        left = end - start - spare_left
+        wanted, spare_wanted = (cap, 0) if left > cap else (left, cap - left)
+        state, taken = _scramble(_scramble(np.uint64(event_id[row])) + key), 0
+        for pulse in range(start, end):
             state += np.uint64(0x9E3779B97F4A7C15)
-            rank = int(ranked and auxiliary[pulse])
-            if np.int64(_scramble(state) >> np.uint64(32)) * left[rank] < wanted[rank] << 32:
-                chosen[out, taken] = pulse
+            luck = np.int64(_scramble(state) >> np.uint64(32))
+            if ranked and auxiliary[pulse]:
+                take = luck * spare_left < spare_wanted << 32
+                spare_left, spare_wanted = spare_left - 1, spare_wanted - take
+            else:
+                take = luck * left < wanted << 32
+                left, wanted = left - 1, wanted - take
+            if take:
+                chosen[row, taken] = pulse
                 taken += 1
-                wanted[rank] -= 1
-            left[rank] -= 1
 
 
 def length_sorted_batches(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:

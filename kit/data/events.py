@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kit.data.geometry import ICECUBE, Geometry, Rule, coincident, make_rule
+from kit.data.geometry import ICECUBE, Geometry, Rule, make_rule, mark_coincident
+from kit.data.order import in_time_order
 from kit.directions import turn
 from kit.environment import jit
 from kit.errors import KitError
@@ -121,7 +122,7 @@ class Events:
         return pd.DataFrame(columns, pd.Index(self.event_id.repeat(self.counts), name="event_id"))
 
 
-def _valid_pulses(events: Events) -> dict[str, np.ndarray]:
+def _valid_pulses(events: Events) -> dict[str, Any]:
     """The pulse arrays in the kit's types and order. Those that were given are not changed."""
     sensor, time, charge, auxiliary = given = [np.asarray(column) for column in events.pulses]
     offsets, counts, sensors = events.offsets, events.counts, len(events.geometry)
@@ -158,30 +159,9 @@ def _valid_pulses(events: Events) -> dict[str, np.ndarray]:
                 f"an event lasts {longest:.3g}; are its times right, and in nanoseconds?"
             )
 
-    pulses = [np.ascontiguousarray(*pair) for pair in zip(given, PULSE_TYPES.values(), strict=True)]
-    sensor, time, charge, _ = pulses
-    if (disordered := np.flatnonzero(_disordered(time, sensor, offsets))).size:
-        order = np.arange(len(time))
-        for start, end in zip(offsets[disordered], offsets[disordered + 1], strict=True):
-            keys = charge[start:end], sensor[start:end], time[start:end]
-            order[start:end] = start + np.lexsort(keys)
-        pulses = [column[order] for column in pulses]
-        if events.light is not None:
-            vars(events).update(light=events.light[order])
-    return dict(zip(PULSE_TYPES, pulses, strict=True))
-
-
-@jit()
-def _disordered(time: np.ndarray, sensor: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Which events break the competition's order: by time, then by sensor."""
-    found = np.zeros(len(offsets) - 1, np.bool_)
-    for event in range(len(found)):
-        t, s = time[offsets[event] : offsets[event + 1]], sensor[offsets[event] :]
-        backwards = 0
-        for i in range(len(t) - 1):
-            backwards += (t[i + 1] < t[i]) | ((t[i + 1] == t[i]) & (s[i + 1] < s[i]))
-        found[event] = backwards > 0
-    return found
+    pulses: tuple = tuple(map(np.ascontiguousarray, given, PULSE_TYPES.values()))
+    pulses, light = in_time_order(offsets, pulses, events.light)
+    return dict(zip(PULSE_TYPES, pulses, strict=True), light=light)
 
 
 def checked(events: Events, however_few: bool = False) -> tuple[Events, str | None]:
@@ -228,8 +208,10 @@ def checked(events: Events, however_few: bool = False) -> tuple[Events, str | No
 
 def flagged(events: Events) -> Events:
     """With `auxiliary` worked out from the pulses."""
-    rule = _flag_rule(events.geometry)
-    return replace(events, auxiliary=_isolated(events.offsets, events.sensor, events.time, rule))
+    rule, fired = _flag_rule(events.geometry), np.full(len(events.geometry), -np.inf)
+    flags = np.empty(len(events.time), bool)
+    _flag(events.offsets, events.sensor, events.time, rule, fired, flags)
+    return replace(events, auxiliary=flags)
 
 
 @lru_cache(maxsize=4)
@@ -237,20 +219,25 @@ def _flag_rule(geometry: Geometry) -> Rule:
     return make_rule(geometry, places=2, window=1000)
 
 
-@jit()
-def _isolated(offsets: np.ndarray, sensor: np.ndarray, time: np.ndarray, rule: Rule) -> np.ndarray:
+@jit
+def _flag(
+    offsets: np.ndarray,
+    sensor: np.ndarray,
+    time: np.ndarray,
+    rule: Rule,
+    fired: np.ndarray,
+    flags: np.ndarray,
+) -> None:
     """IceCube's flag: no pulse has a neighbour, nor falls in the 6.4 µs recorded after one has."""
-    isolated, fired = np.ones(len(time), np.bool_), np.full(len(rule.near), -np.inf)
     for event in range(len(offsets) - 1):
         start, end = offsets[event], offsets[event + 1]
-        near = coincident(sensor[start:end], time[start:end], rule, fired)
+        mark_coincident(sensor[start:end], time[start:end], rule, fired, flags[start:end])
         for pulse in range(start, end):
-            if near[pulse - start]:
+            if flags[pulse]:
                 fired[sensor[pulse]] = time[pulse]
-            isolated[pulse] = time[pulse] - fired[sensor[pulse]] > 6_400
+            flags[pulse] = time[pulse] - fired[sensor[pulse]] > 6_400
         for pulse in range(start, end):
             fired[sensor[pulse]] = -np.inf
-    return isolated
 
 
 def pick(count: int, index: Any) -> np.ndarray:

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kit.data.events import SPEED, Events
-from kit.data.fits import FITTED, fitted_features
+from kit.data.events import Events
+from kit.data.fits import FITTED, HIT, fitted_features
 from kit.data.geometry import align, describe_detector
 from kit.data.sensors import LIGHT, first_light
-from kit.environment import jit
+from kit.environment import jit, jitable
 from kit.errors import KitError, require_one_of
 
 PUBLISHED = ("x", "y", "z", "time", "charge", "auxiliary")
@@ -29,7 +29,6 @@ CENTRED = (
 TIME, CHARGE, AUXILIARY, OFFSET, _, _, SLOPE, _, _, FIRST_TIME, LATENESS = range(3, 14)
 SENSOR_CHARGE, ABOVE, BELOW, BEYOND_REACH, DEEPCORE = range(14, 19)
 EVENT_SIZE, EVENT_DURATION, EVENT_PULSES = range(19, 22)
-HIT = ("hit_x", "hit_y", "hit_z", "hit_time")  # from the fitted track's middle, in units of 500 m
 
 SELECTIONS = ("uniform", "non-auxiliary-first", "first-light", "earliest")
 MAX_CAP = 4_096  # attention and neighbour search grow with the square of this
@@ -143,7 +142,7 @@ def _on_trigger_clock(events: Events) -> Events:
     return replace(events, time=events.time - lateness.repeat(events.counts))
 
 
-@jit()
+@jit
 def _trigger_times(offsets: np.ndarray, time: np.ndarray, auxiliary: np.ndarray) -> np.ndarray:
     found = np.full(len(offsets) - 1, TRIGGER_TIME, np.float32)
     for event in range(len(found)):
@@ -157,17 +156,19 @@ def _trigger_times(offsets: np.ndarray, time: np.ndarray, auxiliary: np.ndarray)
 def pulse_features(events: Events, rows: np.ndarray, chosen: np.ndarray, name: str) -> np.ndarray:
     """(events, pulses, features) for the pulse positions `chosen`; zeros where they are -1."""
     columns, base, function = FEATURES[name]
-    width = len(FEATURES["fitted" if base == "sensor" else base].columns)
-    out = np.zeros((*chosen.shape, width), np.float32)
+    out = np.zeros((*chosen.shape, len(FEATURES[base].columns)), np.float32)
     spans, xyz = events.offsets[rows[:, None] + [0, 1]], events.geometry.xyz
     if base == "published":
         _published(events.pulses, xyz, chosen, out)
     else:
-        _centred(events.pulses, (xyz, events.geometry.deepcore), spans, chosen, out)
+        scratch = np.full(len(xyz) + 1, np.inf), np.zeros(len(xyz))
+        _centred(events.pulses, (xyz, events.geometry.deepcore), spans, chosen, scratch, out)
     if base in ("fitted", "sensor"):
-        middles = fitted_features(events.pulses, xyz, spans, chosen, out)
+        fitted_features(events, spans, chosen, out, len(CENTRED))
     if base == "sensor":
-        out = np.concatenate([out, _sensor(events, spans, chosen, middles)], axis=2)
+        if events.light is None:
+            raise KitError("These events are first light alone; this model needs all their pulses.")
+        out[chosen >= 0, -len(LIGHT) :] = events.light.take(chosen[chosen >= 0], axis=0)
     if not function:
         return out
 
@@ -184,23 +185,7 @@ def pulse_features(events: Events, rows: np.ndarray, chosen: np.ndarray, name: s
     return np.concatenate([out, further], axis=2)
 
 
-def _sensor(
-    events: Events, spans: np.ndarray, chosen: np.ndarray, middles: np.ndarray
-) -> np.ndarray:
-    """The columns `HIT` and `LIGHT`."""
-    if events.light is None:
-        raise KitError("These events are first light alone; this model needs all their pulses.")
-    out = np.zeros((*chosen.shape, len(HIT + LIGHT)), np.float32)
-    if len(events.time):
-        time = events.time[chosen] - events.time.take(spans[:, :1], mode="clip")
-        out[..., :3] = (events.geometry.xyz[events.sensor[chosen]] - middles[:, None, :3]) / 500
-        out[..., 3] = (time * SPEED - middles[:, None, 3]) / 500
-        out[..., 4:] = events.light[chosen]
-        out[chosen < 0] = 0
-    return out
-
-
-@jit()
+@jit
 def _published(pulses: tuple, xyz: np.ndarray, chosen: np.ndarray, out: np.ndarray) -> None:
     sensor, time, charge, auxiliary = pulses
     for event in range(len(chosen)):
@@ -213,58 +198,68 @@ def _published(pulses: tuple, xyz: np.ndarray, chosen: np.ndarray, out: np.ndarr
                 out[event, i, AUXILIARY] = auxiliary[pulse]
 
 
-@jit(fastmath={"arcp"}, error_model="numpy")
+@jitable
 def _squash(x: float) -> float:
     """Nearly x while it is small; never beyond 3."""
     return x / np.sqrt(1 + x * x / 9)
 
 
-@jit(fastmath={"arcp"}, error_model="numpy")
+@jit
 def _centred(
-    pulses: tuple, detector: tuple, spans: np.ndarray, chosen: np.ndarray, out: np.ndarray
+    pulses: tuple,
+    detector: tuple,
+    spans: np.ndarray,
+    chosen: np.ndarray,
+    scratch: tuple,
+    out: np.ndarray,
 ) -> None:
     (sensor, time, charge, auxiliary), (xyz, deepcore) = pulses, detector
     # Each sensor's first non-auxiliary time and its total charge, over the whole event. The first
     # light has scattered least, and a sample of a bright event would nearly always miss it.
-    first, total = np.full(len(xyz) + 1, np.inf), np.zeros(len(xyz))
+    first, total = scratch
     for event in range(len(chosen)):
-        start, end = spans[event, 0], spans[event, 1]
-        if start == end:
-            continue
-        only_auxiliary = auxiliary[start:end].all()
+        start, end, only_auxiliary = spans[event, 0], spans[event, 1], True
+        for pulse in range(start, end):
+            if not auxiliary[pulse]:
+                only_auxiliary = False
+                break
         n = x = y = z = t = rr = tt = 0.0
         for pulse in range(start, end):
             here = sensor[pulse]
             total[here] += charge[pulse]
             if only_auxiliary or not auxiliary[pulse]:
-                first[here] = min(first[here], float(time[pulse]) - time[start])
-                sx, sy, sz = float(xyz[here, 0]), float(xyz[here, 1]), float(xyz[here, 2])
-                n, x, y, z, t = n + 1, x + sx, y + sy, z + sz, t + first[here]
-                rr, tt = rr + sx * sx + sy * sy + sz * sz, tt + first[here] ** 2
+                if first[here] == np.inf:
+                    first[here] = time[pulse] - time[start]
+                sx, sy = np.float64(xyz[here, 0]), np.float64(xyz[here, 1])
+                sz, lit = np.float64(xyz[here, 2]), first[here]
+                n, x, y, z, t = n + 1, x + sx, y + sy, z + sz, t + lit
+                rr, tt = rr + sx * sx + sy * sy + sz * sz, tt + lit * lit
         x, y, z, t = x / n, y / n, z / n, t / n
-        size = np.sqrt(max(rr / n - x * x - y * y - z * z, 0) + 10**2)
-        duration = np.sqrt(max(tt / n - t * t, 0) + 30**2)
+        size = np.sqrt(max(rr / n - x * x - y * y - z * z, 0.0) + 10 * 10)
+        duration = np.sqrt(max(tt / n - t * t, 0.0) + 30 * 30)
         whole = np.log(size / 100), np.log(duration / 400), np.log(n / 30) / 2
 
-        for i, pulse in enumerate(chosen[event]):
+        for i in range(chosen.shape[1]):
+            pulse, row = chosen[event, i], out[event, i]
             if pulse < 0:
                 break
-            here, now, row = sensor[pulse], float(time[pulse]) - time[start], out[event, i]
+            here, now = sensor[pulse], np.float64(time[pulse] - time[start])
             lit = now if auxiliary[pulse] else first[here]
-            when = _squash((lit - t) / duration)
-            for axis, centre in enumerate((x, y, z)):
-                row[axis] = xyz[here, axis] / 500
-                row[OFFSET + axis] = _squash((xyz[here, axis] - centre) / size)
+            when, apart = _squash((lit - t) / duration), 0.0
+            for axis in range(3):
+                offset = xyz[here, axis] - (x, y, z)[axis]
+                row[axis], row[OFFSET + axis] = xyz[here, axis] / 500, _squash(offset / size)
                 row[SLOPE + axis] = 0 if auxiliary[pulse] else row[OFFSET + axis] * when
+                apart += offset * offset
             row[TIME] = _squash((now - t) / 2000)
             row[CHARGE] = np.log(np.float32(max(charge[pulse], SMALLEST_CHARGE))) / 2
             row[AUXILIARY] = auxiliary[pulse]
             row[FIRST_TIME] = when
-            row[LATENESS] = _squash(np.sqrt(now - lit) / 15)
+            row[LATENESS] = _squash(np.sqrt(now - lit) / 15) if now > lit else 0
             row[SENSOR_CHARGE] = np.log(np.float32(total[here] + SMALLEST_CHARGE)) / 2
-            for column, other in ((ABOVE, here - 1), (BELOW, here + 1)):
-                row[column] = _squash((first[other] - lit) / 60) if first[other] < np.inf else 0
-            apart = (xyz[here, 0] - x) ** 2 + (xyz[here, 1] - y) ** 2 + (xyz[here, 2] - z) ** 2
+            above, below = first[here - 1], first[here + 1]
+            row[ABOVE] = _squash((above - lit) / 60) if above < np.inf else 0
+            row[BELOW] = _squash((below - lit) / 60) if below < np.inf else 0
             row[BEYOND_REACH] = _squash((np.sqrt(apart) - 0.3 * abs(lit - t)) / 100)
             row[DEEPCORE] = deepcore[here]
             row[EVENT_SIZE], row[EVENT_DURATION], row[EVENT_PULSES] = whole

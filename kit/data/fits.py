@@ -8,9 +8,9 @@ metres: the distance that a muon covers in them.
 import numpy as np
 
 from kit.data.events import SPEED, Events
-from kit.data.geometry import ICECUBE, Rule, coincident, make_rule
+from kit.data.geometry import ICECUBE, Rule, make_rule, mark_coincident
 from kit.directions import unit
-from kit.environment import in_threads, jit
+from kit.environment import in_threads, inline, jit, jitable
 from kit.errors import KitError
 
 EVENTS_PER_TASK = 5_000
@@ -26,11 +26,10 @@ POINT = ("residual", "delay", "distance", "misfit", "bearing_x", "bearing_y", "b
 TRACK = (*POINT, "source_x", "source_y", "source_z", "along")
 FITTED = (*(f"track_{name}" for name in TRACK), *(f"point_{name}" for name in POINT))
 RESIDUAL, DELAY, DISTANCE, MISFIT, BEARING, _, _, SOURCE, _, _, ALONG = range(len(TRACK))
-FITTED_COLUMNS, POINT_COLUMNS = len(FITTED), len(POINT)
+TRACK_COLUMNS, FITTED_COLUMNS = len(TRACK), len(FITTED)
+HIT = ("hit_x", "hit_y", "hit_z", "hit_time")  # from the fitted track's middle, in units of 500 m
 
 Triple = tuple[float, float, float]
-fast = jit(fastmath=True, error_model="numpy")
-inline = jit(fastmath=True, error_model="numpy", inline="always")
 
 
 def line_fit(events: Events, neighbours: bool = True) -> np.ndarray:
@@ -54,218 +53,235 @@ def line_fit_or_zero(events: Events, neighbours: bool = True) -> np.ndarray:
 
     def fit_from(start: int) -> None:
         offsets = events.offsets[start : start + EVENTS_PER_TASK + 1]
-        _fit_events(offsets, events.pulses, geometry.xyz, rule, selecting, vectors[start:])
+        scratch = np.full(len(geometry), -np.inf), np.empty(np.diff(offsets).max(), bool)
+        _fit_events(offsets, events.pulses, geometry.xyz, rule, selecting, scratch, vectors[start:])
 
     in_threads(fit_from, range(0, len(events), EVENTS_PER_TASK))
     return vectors
 
 
-@jit()
+@jit
 def _fit_events(
     offsets: np.ndarray,
     pulses: tuple,
     xyz: np.ndarray,
     rule: Rule,
     selecting: tuple[bool, bool],
+    scratch: tuple,
     out: np.ndarray,
 ) -> None:
-    sensors, times, charges, auxiliary = pulses
-    fired, (neighbours, in_icecube) = np.full(len(xyz), -np.inf), selecting
+    (sensors, times, charges, auxiliary), (fired, keep) = pulses, scratch
+    neighbours, in_icecube = selecting
     for event in range(len(offsets) - 1):
-        own = slice(offsets[event], offsets[event + 1])
-        sensor, time, charge = sensors[own], times[own], charges[own]
-        near = neighbours and (in_icecube or auxiliary[own].any())
+        start, end, near = offsets[event], offsets[event + 1], neighbours and in_icecube
+        sensor, time, charge = sensors[start:end], times[start:end], charges[start:end]
+        for pulse in range(start, end if neighbours and not near else start):
+            near |= auxiliary[pulse]
         # Selections from strict to loose: with a neighbour, not auxiliary, all.
         for selection in range(0 if near else 1, 3):
             if selection == 0:
-                keep = coincident(sensor, time, rule, fired)
+                mark_coincident(sensor, time, rule, fired, keep)
             else:
-                keep = auxiliary[own].copy()
-                for i in range(len(keep)):
-                    keep[i] = selection == 2 or not keep[i]
-            if not _add_line((sensor, time, charge), keep, xyz, False, out[event]):
-                continue
-            if near:
+                for i in range(end - start):
+                    keep[i] = selection == 2 or not auxiliary[start + i]
+            plain, weighted = _lines(sensor, time, charge, keep, xyz)
+            if plain[0] or plain[1] or plain[2]:
+                share = CHARGE_WEIGHTED_SHARE if near else 0.0
                 for axis in range(3):
-                    out[event, axis] *= 1 / CHARGE_WEIGHTED_SHARE - 1
-                _add_line((sensor, time, charge), keep, xyz, near, out[event])
-            break
-
-
-@jit(fastmath={"reassoc"})
-def _add_line(
-    pulses: tuple, keep: np.ndarray, xyz: np.ndarray, weighted: bool, out: np.ndarray
-) -> bool:
-    """Add the kept pulses' unit vector to `out`, if they have one."""
-    (sensor, time, charge), first = pulses, 0
-    while first < len(keep) and not keep[first]:
-        first += 1
-    if first == len(keep):
-        return False
-    # Measuring from the first pulse makes "no movement" exactly zero, not rounding noise.
-    t0, (x0, y0, z0) = float(time[first]), xyz[sensor[first]]
-    total = t = x = y = z = xt = yt = zt = 0.0
-    for i in range(len(keep)):
-        weight, here = keep[i] * (float(charge[i]) if weighted else 1.0), np.uint16(sensor[i])
-        dt, dx = time[i] - t0, weight * (xyz[here, 0] - x0)
-        dy, dz = weight * (xyz[here, 1] - y0), weight * (xyz[here, 2] - z0)
-        total, t = total + weight, t + weight * dt
-        x, y, z = x + dx, y + dy, z + dz
-        xt, yt, zt = xt + dx * dt, yt + dy * dt, zt + dz * dt
-    x, y, z = x * t - total * xt, y * t - total * yt, z * t - total * zt
-    length = np.sqrt(x * x + y * y + z * z)
-    if length == 0:
-        return False
-    out[0] += x / length
-    out[1] += y / length
-    out[2] += z / length
-    return True
+                    out[event, axis] = (1 - share) * plain[axis] + share * weighted[axis]
+                break
 
 
 @inline
-def _against(guess: np.ndarray, hits: np.ndarray, i: int) -> tuple[float, float, float, Triple]:
-    """A hit's delay, its distance along and from the source, and its unit bearing from there.
+def _lines(
+    sensor: np.ndarray, time: np.ndarray, charge: np.ndarray, keep: np.ndarray, xyz: np.ndarray
+) -> tuple[Triple, Triple]:
+    """The kept pulses' unit vector, or zero: unweighted, and weighted by charge."""
+    plain = weighted = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+    t0 = x0 = y0 = z0 = 0.0
+    for pulse in range(len(sensor)):
+        i = np.uint32(pulse)
+        if keep[i]:
+            here = np.uint16(sensor[i])
+            # Measuring from the first pulse makes "no movement" exactly zero, not rounding noise.
+            if not plain[0]:
+                t0, x0, y0, z0 = time[i], xyz[here, 0], xyz[here, 1], xyz[here, 2]
+            t, x, y, z = time[i] - t0, xyz[here, 0] - x0, xyz[here, 1] - y0, xyz[here, 2] - z0
+            plain = _summed(plain, 1.0, t, x, y, z)
+            weighted = _summed(weighted, np.float64(charge[i]), t, x, y, z)
+    return _against_slope(plain), _against_slope(weighted)
 
-    A guess is (x, y, z, time, heading); a point's heading is zero. A hit ends in its charge.
+
+@jitable
+def _summed(sums: tuple, weight: float, t: float, x: float, y: float, z: float) -> tuple:
+    """Add a pulse to the weighted sums of 1, t, x, y, z, xt, yt and zt."""
+    x, y, z = weight * x, weight * y, weight * z
+    return (
+        sums[0] + weight, sums[1] + weight * t, sums[2] + x, sums[3] + y, sums[4] + z,
+        sums[5] + x * t, sums[6] + y * t, sums[7] + z * t,
+    )  # fmt: skip
+
+
+@jitable
+def _against_slope(sums: tuple) -> Triple:
+    total, t, x, y, z, xt, yt, zt = sums
+    x, y, z = x * t - total * xt, y * t - total * yt, z * t - total * zt
+    length = np.sqrt(x * x + y * y + z * z)
+    return (x / length, y / length, z / length) if length else (0.0, 0.0, 0.0)
+
+
+@jitable
+def _against(guess: tuple, x: float, y: float, z: float, time: float, dimness: float) -> tuple:
+    """A hit's delay; the usual delay of a sensor's first photon there, and its spread; the hit's
+    distance along and from the source; and its unit bearing from there.
+
+    A guess is (x, y, z, time, heading, slowness); a point's heading is zero.
     """
-    x, y, z = hits[i, 0] - guess[0], hits[i, 1] - guess[1], hits[i, 2] - guess[2]
+    x, y, z = x - guess[0], y - guess[1], z - guess[2]
     ahead = x * guess[4] + y * guess[5] + z * guess[6]
     x, y, z = x - ahead * guess[4], y - ahead * guess[5], z - ahead * guess[6]
     aside = np.sqrt(x * x + y * y + z * z + 4)
-    delay = hits[i, 3] - guess[3] - ahead - aside * _slowness(guess)
-    return delay, ahead, aside, (x / aside, y / aside, z / aside)
+    delay = time - guess[3] - ahead - aside * guess[7]
+    usual = 0.014 * aside * (aside if aside < 130 else 130) * dimness
+    return delay, usual, 4 + 0.7 * usual, ahead, aside, (x / aside, y / aside, z / aside)
+
+
+@jitable
+def _guess(x: float, y: float, z: float, t: float, heading: Triple, track: bool) -> tuple:
+    dx, dy, dz = heading
+    scale = 1 / np.sqrt(dx * dx + dy * dy + dz * dz + 1e-30) if track else 0.0
+    return x, y, z, t, dx * scale, dy * scale, dz * scale, CONE_DELAY if track else GROUP_INDEX
 
 
 @inline
-def _slowness(guess: np.ndarray) -> float:
-    return CONE_DELAY if guess[4] or guess[5] or guess[6] else GROUP_INDEX
-
-
-@inline
-def _scattering(aside: float, charge: float) -> tuple[float, float]:
-    """The usual delay of a sensor's first photon at this distance, and its spread."""
-    usual = 0.014 * aside * min(aside, 130) / np.sqrt(max(charge, 1))
-    return usual, 4 + 0.7 * usual
-
-
-@fast
-def _start(hits: np.ndarray, guess: np.ndarray, track: bool) -> None:
+def _start(hits: np.ndarray, count: int, track: bool) -> tuple:
     """A line fit that is repeated with less weight on its outliers; or the centre of the charge."""
-    guess[:] = 0
+    x0 = y0 = z0 = t0 = vx = vy = vz = 0.0
     for repeat in range(3 if track else 1):
-        total = x = y = z = t = xt = yt = zt = tt = 0.0
-        for i in range(len(hits)):
-            hx, hy, hz, ht = hits[i, 0], hits[i, 1], hits[i, 2], hits[i, 3]
-            weight = min(hits[i, 4], 4) + 0.1 if track else hits[i, 4] ** 2 + 0.1
+        sums, tt = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0), 0.0
+        for i in range(count):
+            x, y, z, t, charge = hits[i, 0], hits[i, 1], hits[i, 2], hits[i, 3], hits[i, 4]
+            weight = 0.1 + ((charge if charge < 4 else 4) if track else charge * charge)
             if repeat:
-                since = ht - guess[3]
-                miss = (hx - guess[0] - since * guess[4]) ** 2
-                miss += (hy - guess[1] - since * guess[5]) ** 2
-                weight /= 80**2 + miss + (hz - guess[2] - since * guess[6]) ** 2
-            total, t, tt = total + weight, t + weight * ht, tt + weight * ht * ht
-            x, y, z = x + weight * hx, y + weight * hy, z + weight * hz
-            xt, yt, zt = xt + weight * hx * ht, yt + weight * hy * ht, zt + weight * hz * ht
-        guess[0], guess[1], guess[2], guess[3] = x / total, y / total, z / total, t / total
-        if track:
-            spread = tt - t * t / total + total
-            guess[4], guess[5] = (xt - x * t / total) / spread, (yt - y * t / total) / spread
-            guess[6] = (zt - z * t / total) / spread
+                dx, dy, dz = x - x0 - (t - t0) * vx, y - y0 - (t - t0) * vy, z - z0 - (t - t0) * vz
+                weight /= 80 * 80 + dx * dx + dy * dy + dz * dz
+            sums, tt = _summed(sums, weight, t, x, y, z), tt + weight * t * t
+        total, t, x, y, z, xt, yt, zt = sums
+        x0, y0, z0, t0 = x / total, y / total, z / total, t / total
+        spread = tt - t * t0 + total
+        vx, vy, vz = (xt - x * t0) / spread, (yt - y * t0) / spread, (zt - z * t0) / spread
     # A fit to one string starts on it, where no side is better; a nudge picks one the same way.
-    guess[0], guess[3] = guess[0] + 3, guess[3] - 30
-    if track:
-        guess[4] += 1e-3
-        _normalise(guess)
+    return _guess(x0 + 3, y0, z0, t0 - 30, (vx + 1e-3, vy, vz), track)
 
 
 @inline
-def _normalise(guess: np.ndarray) -> None:
-    length = np.sqrt(guess[4] ** 2 + guess[5] ** 2 + guess[6] ** 2 + 1e-30)
-    guess[4], guess[5], guess[6] = guess[4] / length, guess[5] / length, guess[6] / length
+def _fit(hits: np.ndarray, count: int, track: bool, system: np.ndarray) -> tuple[tuple, float]:
+    """Damped Gauss-Newton steps, in which outliers count for little: a guess, and its misfit."""
+    guess, leeway, misfit = _start(hits, count, track), 40.0, 0.0  # forgiving at first
+    for _ in range(STEPS):
+        for row in range(7):
+            for column in range(8):
+                system[row, column] = STIFFNESS[row] if row == column else 0.0
+        misfit, slowness = 0.0, guess[7]
+        for i in range(count):
+            found = _against(guess, hits[i, 0], hits[i, 1], hits[i, 2], hits[i, 3], hits[i, 5])
+            delay, usual, spread, ahead, aside, (x, y, z) = found
+            miss, spread, lever = delay - usual, spread + leeway, aside - slowness * ahead
+            weight = 1 / (spread * spread + miss * miss)
+            misfit += weight * miss * miss
+            slope = (  # of the expected time, by each number of the guess
+                -guess[4] - slowness * x, -guess[5] - slowness * y, -guess[6] - slowness * z, 1.0,
+                lever * x, lever * y, lever * z,
+            )  # fmt: skip
+            for row in range(7):  # the lower half of a symmetric matrix, and the right-hand side
+                if track or row < 4:
+                    system[row, 7] += weight * slope[row] * miss
+                    for column in range(row + 1):
+                        system[row, column] += weight * slope[row] * slope[column]
+        _solve(system, 7 if track else 4)
+        x, y, z = guess[0] + system[0, 7], guess[1] + system[1, 7], guess[2] + system[2, 7]
+        heading = guess[4] + system[4, 7], guess[5] + system[5, 7], guess[6] + system[6, 7]
+        guess, leeway = _guess(x, y, z, guess[3] + system[3, 7], heading, track), 0.4 * leeway
+    return guess, misfit / count
 
 
-@fast
-def _fit(hits: np.ndarray, guess: np.ndarray, track: bool, system: np.ndarray) -> float:
-    """Damped Gauss-Newton steps, in which outliers count for little. Returns the misfit, 0 to 1."""
-    _start(hits, guess, track)
-    slowness, size, slope = _slowness(guess), 7 if track else 4, system[7]
-    for step in range(STEPS):
-        system[:], misfit = 0, 0.0
-        for i in range(len(hits)):
-            delay, ahead, aside, bearing = _against(guess, hits, i)
-            usual, spread = _scattering(aside, hits[i, 4])
-            miss, spread = delay - usual, spread + 40 * 0.4**step  # forgiving at first
-            weight = 1 / (spread**2 + miss**2)
-            misfit += weight * miss**2
-            for axis in range(3):  # of the expected time, by each number of the guess
-                slope[axis] = -guess[4 + axis] - slowness * bearing[axis]
-                slope[4 + axis] = (aside - slowness * ahead) * bearing[axis]
-            slope[3], slope[7] = 1, miss
-            for row in range(size):
-                weighted = weight * slope[row]
-                for column in range(8):
-                    system[row, column] += weighted * slope[column]
-        for row in range(size):  # Gauss-Jordan elimination
-            system[row, row] += STIFFNESS[row]
-            for other in range(size):
-                factor = system[other, row] / system[row, row] if other != row else 0.0
-                for column in range(8):
-                    system[other, column] -= factor * system[row, column]
-        for row in range(size):
-            guess[row] += system[row, 7] / system[row, row]
-        _normalise(guess)
-    return misfit / len(hits)
+@inline
+def _solve(system: np.ndarray, size: int) -> None:
+    """Gaussian elimination on the lower half. The solution replaces the last column."""
+    for pivot in range(size - 1, 0, -1):
+        for row in range(pivot):
+            factor = system[pivot, row] / system[pivot, pivot]
+            system[row, 7] -= factor * system[pivot, 7]
+            for column in range(row + 1):
+                system[row, column] -= factor * system[pivot, column]
+    for row in range(size):
+        for column in range(row):
+            system[row, 7] -= system[row, column] * system[column, 7]
+        system[row, 7] /= system[row, row]
 
 
-@fast
 def fitted_features(
-    pulses: tuple, xyz: np.ndarray, spans: np.ndarray, chosen: np.ndarray, out: np.ndarray
-) -> np.ndarray:
-    """Fill the last columns of `out`, those named in `FITTED`, for the pulses `chosen`.
+    events: Events, spans: np.ndarray, chosen: np.ndarray, out: np.ndarray, first: int
+) -> None:
+    """From the column `first` on, fill in `FITTED` and, if `out` has room for them, `HIT`."""
+    hits = np.empty((MOST_SENSORS + chosen.shape[1], 6))
+    _fitted(events.pulses, events.geometry.xyz, spans, chosen, hits, np.empty((7, 8)), out, first)
 
-    Returns each track's middle: its x, y, z, and its time since the event's first pulse.
-    """
-    sensor, time, charge, auxiliary = pulses
-    hits, guess, system = np.empty((MOST_SENSORS, 5)), np.empty(7), np.empty((8, 8))
-    shown, middles = np.empty((chosen.shape[1], 5)), np.zeros((len(chosen), 4))
 
-    def fill(table: np.ndarray, i: int, pulse: int, zero: float) -> None:
-        for axis in range(3):
-            table[i, axis] = xyz[sensor[pulse], axis]
-        table[i, 3], table[i, 4] = (float(time[pulse]) - zero) * SPEED, charge[pulse]
+@inline
+def _hit(hits: np.ndarray, i: int, pulses: tuple, xyz: np.ndarray, pulse: int, start: int) -> None:
+    """A row of x, y, z, time, charge and dimness."""
+    sensor, time, charge, _ = pulses
+    for axis in range(3):
+        hits[i, axis] = xyz[sensor[pulse], axis]
+    hits[i, 3], hits[i, 4] = (time[pulse] - time[start]) * SPEED, charge[pulse]
+    hits[i, 5] = 1 / np.sqrt(hits[i, 4]) if charge[pulse] > 1 else 1
 
+
+@jit
+def _fitted(
+    pulses: tuple,
+    xyz: np.ndarray,
+    spans: np.ndarray,
+    chosen: np.ndarray,
+    hits: np.ndarray,
+    system: np.ndarray,
+    out: np.ndarray,
+    first: int,
+) -> None:
+    auxiliary = pulses[3]
     for event in range(len(chosen)):
+        # `hits` gets an even sample of the signal, and then the pulses that are shown.
         start, end = spans[event, 0], spans[event, 1]
-        if start == end:
-            continue
-        signal, n, seen = end - start - auxiliary[start:end].sum(), 0, 0
+        signal = count = seen = 0
+        for pulse in range(start, end):
+            signal += not auxiliary[pulse]
         for pulse in range(start, end):
             if not signal or not auxiliary[pulse]:
-                if seen * MOST_SENSORS >= n * (signal or end - start) and n < MOST_SENSORS:
-                    fill(hits, n, pulse, time[start])
-                    n += 1
+                if seen * MOST_SENSORS >= count * (signal or end - start) and count < MOST_SENSORS:
+                    _hit(hits, count, pulses, xyz, pulse, start)
+                    count += 1
                 seen += 1
-        length = min(end - start, len(shown))
-        for i in range(length):
-            fill(shown, i, chosen[event, i], time[start])
+        shown = end - start if end - start < chosen.shape[1] else chosen.shape[1]
+        for place in range(shown):
+            _hit(hits, count + place, pulses, xyz, chosen[event, place], start)
 
-        for track in (True, False):
-            misfit = _fit(hits[:n], guess, track, system)
-            for axis in range(4 if track else 0):
-                middles[event, axis] = guess[axis]
-            first = out.shape[2] - (FITTED_COLUMNS if track else POINT_COLUMNS)
-            for i in range(length):
-                delay, ahead, aside, bearing = _against(guess, shown, i)
-                usual, spread = _scattering(aside, shown[i, 4])
-                out[event, i, first + RESIDUAL] = (delay - usual) / (
-                    abs(delay - usual) / 2 + spread
-                )
-                out[event, i, first + DELAY] = delay / (abs(delay) / 2 + 60)
-                out[event, i, first + DISTANCE] = 4 * aside / (aside + 60) - 2
-                out[event, i, first + MISFIT] = 5 * misfit - 2
+        for fit in range(2 if count else 0):
+            track, column = fit == 0, first + fit * TRACK_COLUMNS
+            guess, misfit = _fit(hits, count, track, system)
+            for place in range(shown):
+                i, row = count + place, out[event, place, column:]
+                found = _against(guess, hits[i, 0], hits[i, 1], hits[i, 2], hits[i, 3], hits[i, 5])
+                delay, usual, spread, ahead, aside, bearing = found
+                row[RESIDUAL] = (delay - usual) / (abs(delay - usual) / 2 + spread)
+                row[DELAY] = delay / (abs(delay) / 2 + 60)
+                row[DISTANCE] = 4 * aside / (aside + 60) - 2
+                row[MISFIT] = 5 * misfit - 2
                 for axis in range(3):
-                    out[event, i, first + BEARING + axis] = bearing[axis]
-                    if track:
-                        out[event, i, first + SOURCE + axis] = -2 * guess[4 + axis]
+                    row[BEARING + axis] = bearing[axis]
                 if track:
-                    out[event, i, first + ALONG] = ahead / (abs(ahead) / 3 + 100)
-    return middles
+                    for axis in range(3):
+                        row[SOURCE + axis] = -2 * guess[4 + axis]
+                    row[ALONG] = ahead / (abs(ahead) / 3 + 100)
+                    for axis in range(4 if len(row) > FITTED_COLUMNS else 0):
+                        row[FITTED_COLUMNS + axis] = (hits[i, axis] - guess[axis]) / 500

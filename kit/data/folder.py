@@ -30,6 +30,7 @@ TRAINING_EVENTS, QUICK_EVENTS = 300_000, 50_000  # how many to simulate where th
 
 PULSE_COLUMNS: dict[str, Any] = {"sensor_id": np.int16, "time": np.float32}
 PULSE_COLUMNS |= {"charge": np.float32, "auxiliary": np.bool_}
+STORED_TYPES = dict(zip(PULSE_COLUMNS, ["int16", "int64", "double", "bool"], strict=True))
 LABELS: tables.Types = {"event_id": np.int64, "azimuth": np.float32, "zenith": np.float32}
 BOOKKEEPING = re.compile(r"batch_id|(first|last)_pulse_index|__index_level_\d+__")
 SMALL_ROWS = 4_000_000  # up to here, reading a meta file again is quicker than keeping a cache
@@ -192,12 +193,23 @@ def _read_pulses(path: Path) -> list[np.ndarray]:
     def read(name: str) -> np.ndarray:
         if name == "event_id":  # it is never held whole
             return _runs(chunk[name] for chunk in tables.parquet_chunks(path, {name: np.int64}))
-        column = read_parquet(path, {name: PULSE_COLUMNS[name]})[name]
-        if name == "time" and max(column.max(initial=0), -column.min(initial=0)) > LATEST:
-            return pq.read_table(path, columns=[name])[name].to_numpy()  # in its own, exact type
+        column, done = np.empty(tables.parquet_rows(path), PULSE_COLUMNS[name]), 0
+        for chunk in tables.parquet_batches(path, [name], tables.CHUNK_ROWS):
+            if chunk[name].type == STORED_TYPES[name] and not chunk[name].null_count:
+                values = chunk[name].to_numpy(zero_copy_only=False)
+            else:
+                values = tables.numbers(path, name, chunk[name], PULSE_COLUMNS[name])
+            own, done = column[done : done + len(values)], done + len(values)
+            with np.errstate(over="ignore"):  # `Events` refuses what is not finite
+                own[:] = values
+            if name == "time" and max(own.max(initial=0), -own.min(initial=0)) > LATEST:
+                return pq.read_table(path, columns=[name])[name].to_numpy()  # in its exact type
         return column
 
-    return in_threads(read, [*PULSE_COLUMNS, "event_id"])
+    tables.require_columns(path, [*PULSE_COLUMNS, "event_id"])
+    slowest_first = ["charge", "time", "event_id", "auxiliary", "sensor_id"]
+    columns = dict(zip(slowest_first, in_threads(read, slowest_first), strict=True))
+    return [columns[name] for name in [*PULSE_COLUMNS, "event_id"]]
 
 
 def _read_good_pulses(path: Path, geometry: Geometry) -> tuple[list[np.ndarray], str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kit.data.tables import Types, find_header, read_csv, refuse_duplicates
 from kit.directions import turn
-from kit.environment import jit
+from kit.environment import jitable
 from kit.errors import KitError
 from kit.files import PathLike, as_path
 
@@ -189,24 +189,26 @@ def make_rule(geometry: Geometry, places: int | np.ndarray, window: float | np.n
     return Rule(near.astype(np.uint16), np.full(len(geometry), window, float))
 
 
-@jit()
-def coincident(sensor: np.ndarray, time: np.ndarray, rule: Rule, fired: np.ndarray) -> np.ndarray:
-    """Mark one event's pulses that have a neighbour, in a sweep forwards and one backwards.
+@jitable
+def mark_coincident(
+    sensor: np.ndarray, time: np.ndarray, rule: Rule, fired: np.ndarray, found: np.ndarray
+) -> None:
+    """Set `found` for one event's pulses that have a neighbour, in a sweep forwards and one back.
 
     `fired` is scratch space for each sensor's latest time. It must be, and is left, all -inf.
     """
     near, window = rule
     count = len(sensor)
-    found = np.zeros(count, np.bool_)
-    for sign in (1, -1):
+    for sweep in range(2):
         for step in range(count):
-            i = np.uint32(step if sign == 1 else count - 1 - step)  # unsigned: no wrap-around test
-            here, now = np.uint16(sensor[i]), sign * time[i]
-            fired[here] = latest = -np.inf  # a sensor is not its own neighbour
-            for place in range(2 * REACH):
-                latest = max(latest, fired[near[here, place]])
-            found[i] |= now - latest <= window[here]
+            i = np.uint32(count - 1 - step if sweep else step)  # unsigned: no wrap-around test
+            here, now = np.uint16(sensor[i]), -time[i] if sweep else time[i]
+            if not (sweep and found[i]):
+                fired[here] = latest = -np.inf  # a sensor is not its own neighbour
+                for place in range(2 * REACH):
+                    other = fired[near[here, place]]
+                    latest = other if other > latest else latest
+                found[i] = now - latest <= window[here]
             fired[here] = now
-        for here in sensor:
-            fired[np.uint16(here)] = -np.inf
-    return found
+        for step in range(count):
+            fired[np.uint16(sensor[np.uint32(step)])] = -np.inf

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from kit.data.events import Events, to_offsets
-from kit.environment import jit
+from kit.data.order import tasks
+from kit.environment import inline, jit
 
 NEAR_METRES, NEAR_NS = 280, 1_200  # an auxiliary pulse stays if a non-auxiliary one is this close
 ANCHORS = 64  # of the non-auxiliary sensors, at most this many are asked
@@ -18,6 +19,11 @@ LIGHT = (
     "quartile_1", "quartile_2", "quartile_3",
 )  # fmt: skip
 DELAYS, QUARTILES = RAW_PULSES - 1, 2 * RAW_PULSES - 1  # DELAYS + n is the column of pulse n + 1
+# What is known of a sensor while an event is read: its signal's charge, and its token's row.
+STATE = np.dtype(
+    [("total", "f8"), ("so_far", "f8"), ("row", "i4"), ("seen", "i4"), ("has_signal", "?")],
+    align=True,
+)
 
 
 def first_light(events: Events, describe: bool = False) -> Events:
@@ -29,115 +35,102 @@ def first_light(events: Events, describe: bool = False) -> Events:
     """
     if events.one_per_sensor:
         return events
-    counts = np.zeros(len(events), np.int64)
-    room = np.minimum(events.counts, len(events.geometry)).sum()
-    kept, charge = np.empty(room, np.int64), np.empty(room, np.float32)
-    _reduce(events.offsets, events.pulses, events.geometry.xyz, (counts, kept, charge))
-    offsets, kept, light = to_offsets(counts), kept[: counts.sum()], None
-    if describe:
-        light = np.zeros((len(kept), len(LIGHT)), np.float32)
-        _describe(events.offsets, events.pulses, len(events.geometry), offsets, kept, charge, light)
+    xyz, width = events.geometry.xyz, len(LIGHT) if describe else 0
+    parts = [_tokens(offsets, events.pulses, xyz, width) for offsets in tasks(events.offsets)]
+    counts, kept, charge, light = map(np.concatenate, zip(*parts, strict=True))
     return replace(
         events,
-        offsets=offsets,
+        offsets=to_offsets(counts),
         sensor=events.sensor[kept],
         time=events.time[kept],
-        charge=charge[: len(kept)].copy(),
+        charge=charge,
         auxiliary=events.auxiliary[kept],
         one_per_sensor=True,
-        light=light,
+        light=np.log(light, out=light) if describe else None,
     )
 
 
-@jit()
-def _reduce(offsets: np.ndarray, pulses: tuple, xyz: np.ndarray, results: tuple) -> None:
-    (sensor, time, charge, auxiliary), (counts, kept, kept_charge) = pulses, results
-    total, so_far = np.zeros(len(xyz)), np.zeros(len(xyz))
-    has_signal, taken = np.zeros(len(xyz), np.bool_), np.zeros(len(xyz), np.bool_)
-    firsts, anchors, out = np.empty(len(xyz), np.int64), np.empty((4, ANCHORS), np.float32), 0
+def _tokens(offsets: np.ndarray, pulses: tuple, xyz: np.ndarray, width: int) -> tuple:
+    """Each event's number of tokens; each token's pulse, its charge, and exp(`LIGHT`)."""
+    room, counts = np.minimum(np.diff(offsets), len(xyz)).sum(), np.zeros(len(offsets) - 1, int)
+    results = np.empty(room, int), np.empty(room, np.float32), np.empty((room, width), np.float32)
+    scratch = np.zeros(len(xyz), STATE), np.empty(len(xyz), int), np.empty((4, ANCHORS), np.float32)
+    _reduce(offsets, pulses, xyz, scratch, counts, results)
+    return counts, *(column[: counts.sum()].copy() for column in results)
+
+
+@jit
+def _reduce(
+    offsets: np.ndarray,
+    pulses: tuple,
+    xyz: np.ndarray,
+    scratch: tuple,
+    counts: np.ndarray,
+    results: tuple,
+) -> None:
+    sensor, time, charge, auxiliary = pulses
+    (states, firsts, anchors), (kept, kept_charge, light), out = scratch, results, 0
     for event in range(len(counts)):
         start, end, lit = offsets[event], offsets[event + 1], 0
         for pulse in range(start, end):
-            here = sensor[pulse]
+            state = states[sensor[pulse]]
             if not auxiliary[pulse]:
-                total[here] += charge[pulse]
-                if not has_signal[here]:
-                    has_signal[here], firsts[lit], lit = True, pulse, lit + 1
-        asked = min(lit, ANCHORS)
+                state.total += charge[pulse]
+                if not state.has_signal:
+                    state.has_signal, firsts[lit], lit = True, pulse, lit + 1
+        asked = lit if lit < ANCHORS else ANCHORS
         for anchor in range(asked):
-            pulse = firsts[anchor * lit // asked]
+            pulse = firsts[anchor * lit // asked if lit > asked else anchor]
             for axis in range(3):
                 anchors[axis, anchor] = xyz[sensor[pulse], axis]
             anchors[3, anchor] = time[pulse] - time[start]
 
         for pulse in range(start, end):
-            here = sensor[pulse]
-            if taken[here] or (auxiliary[pulse] and has_signal[here]):
+            here, state = sensor[pulse], states[sensor[pulse]]
+            if auxiliary[pulse] and state.has_signal:
                 continue
-            if auxiliary[pulse]:
-                now = np.float32(time[pulse] - time[start])
-                taken[here] = not asked or _is_near(anchors, asked, xyz, here, now)
-            else:
-                so_far[here] += charge[pulse]
-                taken[here] = so_far[here] >= EARLY_SHARE * total[here]
-            if taken[here]:
-                kept[out] = pulse
-                kept_charge[out] = charge[pulse] if auxiliary[pulse] else total[here]
+            before = state.so_far
+            state.so_far += charge[pulse]
+            if not state.seen:
+                if state.so_far < EARLY_SHARE * state.total:
+                    continue
+                now = time[pulse] - time[start]
+                if auxiliary[pulse] and asked and not _is_near(anchors, asked, xyz, here, now):
+                    continue
+                state.row, kept[out] = out, pulse
+                kept_charge[out] = charge[pulse] if auxiliary[pulse] else state.total
+                for column in range(light.shape[1]):
+                    light[out, column] = 1
                 out, counts[event] = out + 1, counts[event] + 1
-        for here in sensor[start:end]:
-            total[here], so_far[here], has_signal[here], taken[here] = 0, 0, False, False
+            row, number = state.row, state.seen
+            state.seen += 1
+
+            # A quartile is the delay by which that share of the charge is in.
+            if light.shape[1] and number < RAW_PULSES:
+                light[row, number] = 1 + charge[pulse]
+            if light.shape[1] and number:
+                delay = np.sqrt(1 + (time[pulse] - time[kept[row]]) / 10)
+                if number < RAW_PULSES:
+                    light[row, DELAYS + number] = delay
+                for quartile in range(3):
+                    if before < (quartile + 1) / 4 * kept_charge[row] <= state.so_far:
+                        light[row, QUARTILES + quartile] = delay
+        for pulse in range(start, end):
+            state = states[sensor[pulse]]
+            state.total, state.so_far, state.seen, state.has_signal = 0, 0, 0, False
 
 
-@jit(inline="always")
+@inline
 def _is_near(anchors: np.ndarray, count: int, xyz: np.ndarray, here: int, now: np.float32) -> bool:
-    if not anchors[3, 0] - NEAR_NS < now < anchors[3, count - 1] + NEAR_NS:
-        return False
-    x, y, z, near = xyz[here, 0], xyz[here, 1], xyz[here, 2], 0
-    for i in range(count):
-        squared = (anchors[0, i] - x) ** 2 + (anchors[1, i] - y) ** 2 + (anchors[2, i] - z) ** 2
-        near += (squared < NEAR_METRES**2) & (abs(anchors[3, i] - now) < NEAR_NS)
-    return near > 0
-
-
-@jit(fastmath=True, error_model="numpy")
-def _describe(
-    offsets: np.ndarray,
-    pulses: tuple,
-    sensors: int,
-    kept_offsets: np.ndarray,
-    kept: np.ndarray,
-    total: np.ndarray,
-    light: np.ndarray,
-) -> None:
-    """Fill the columns `LIGHT`. A quartile is the delay by which that share of the charge is in."""
-    sensor, time, charge, auxiliary = pulses
-    token, seen, so_far = np.full(sensors, -1), np.zeros(sensors, np.int64), np.zeros(sensors)
-    for event in range(len(offsets) - 1):
-        for row in range(kept_offsets[event], kept_offsets[event + 1]):
-            here = sensor[kept[row]]
-            token[here], seen[here], so_far[here] = row, 0, 0
-        for pulse in range(offsets[event], offsets[event + 1]):
-            here = sensor[pulse]
-            row, number = token[here], seen[here]
-            if row < kept_offsets[event] or auxiliary[pulse] != auxiliary[kept[row]]:
-                continue
-            before, so_far[here] = so_far[here], so_far[here] + charge[pulse]
-            if pulse < kept[row]:
-                continue
-            seen[here] += 1
-            delay = time[pulse] - time[kept[row]]
-            if number < RAW_PULSES:
-                light[row, number] = np.log1p(charge[pulse])
-            if 0 < number < RAW_PULSES:
-                light[row, DELAYS + number] = _delay_code(delay)
-            for quartile in range(3 if number else 0):
-                if before < (quartile + 1) / 4 * total[row] <= so_far[here]:
-                    light[row, QUARTILES + quartile] = _delay_code(delay)
-
-
-@jit(fastmath=True, inline="always")
-def _delay_code(nanoseconds: np.float32) -> np.float32:
-    return np.log1p(nanoseconds / np.float32(10)) / np.float32(2)
+    if anchors[3, 0] - NEAR_NS < now < anchors[3, count - 1] + NEAR_NS:
+        x, y, z = xyz[here, 0], xyz[here, 1], xyz[here, 2]
+        for i in range(count):
+            dx, dy, dz = anchors[0, i] - x, anchors[1, i] - y, anchors[2, i] - z
+            if (dx * dx + dy * dy + dz * dz < NEAR_METRES**2) & (
+                abs(anchors[3, i] - now) < NEAR_NS
+            ):
+                return True
+    return False
 
 
 def resplit(events: Events, rng: np.random.Generator) -> Events:
@@ -162,7 +155,7 @@ def resplit(events: Events, rng: np.random.Generator) -> Events:
     )
 
 
-@jit()
+@jit
 def _resplit(offsets: np.ndarray, pulses: tuple, sensors: int, habits: tuple) -> tuple:
     """New offsets; and for each new pulse the old one that it comes from, its time and charge."""
     (sensor, time, charge, auxiliary), (windows, chances, luck) = pulses, habits

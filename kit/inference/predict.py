@@ -3,7 +3,8 @@
 Events go through in chunks. Threads build a chunk's batches, once for all members that share their
 inputs, while the devices work. The members take their turns in order of worth: one draw of the most
 valuable, of the next, and so on, then further draws and rotations. Wherever a deadline falls, what
-is cut is what mattered least. The line fit answers the events that no member reached.
+is cut is what mattered least. Once that has happened, the events that the first member takes for
+background go to the back of the others' queues. The line fit answers those that no member reached.
 
 torch is imported where it is used, since the line fit alone needs none.
 """
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from kit.models.base import Model
 
 STALL_SECONDS = 300  # under a deadline, no batch is waited for longer than this
+BACKGROUND = 0.7  # the chance above which a second opinion is worth least
 TRIAL_SHARE = 0.04  # of a chunk's time, to measure one member's pace; its answers are kept
 
 
@@ -60,8 +62,24 @@ class Answer(NamedTuple):
     sky: "Sky | None" = None  # if it was asked for, and the weights have one
 
 
+class SomeRows(NamedTuple):
+    """Stands in a queue for part of a batch."""
+
+    whole: Future
+    rows: np.ndarray
+
+    def result(self) -> Any:
+        return self.whole.result()[self.rows]
+
+    def cancel(self) -> None:
+        self.whole.cancel()
+
+
 class Predictor:
-    """An ensemble that is ready to run, with its counts so far. `strict` raises members' errors."""
+    """An ensemble that is ready to run, with its counts so far. `strict` raises members' errors.
+
+    With `triage`, members that can tell background are asked to, in case time runs short.
+    """
 
     def __init__(
         self,
@@ -69,6 +87,7 @@ class Predictor:
         seed: int = 0,
         strict: bool = False,
         sky: bool = False,
+        triage: bool = False,
         **options: Any,
     ) -> None:
         self.ensemble, self.seed, self.strict, self.wants_sky = ensemble, seed, strict, sky
@@ -83,8 +102,9 @@ class Predictor:
             self.replicas[index] = replicas = Replicas(member.model, **options)
             if index < self.stacked:
                 replicas.method, self.further[index] = "evidence", member.model.evidence_width
-            elif sky and member.has_sky and not ensemble.calibration:
+            elif member.has_sky and (triage or (sky and not ensemble.calibration)):
                 replicas.method, self.further[index] = "distribution", member.model.head.size - 3
+        self.hurried = False  # the latest chunk could not be finished
         self.turns = 6 if ensemble.rotations else 1
         self.draws = max((member.draws for member in ensemble.members), default=1)
 
@@ -245,8 +265,17 @@ class Predictor:
                     needs[index] = 0
                     break
         first = min(needs, key=needs.__getitem__, default=min(self.replicas))
-        for sixths, draw, index in sorted(plan, key=lambda key: (key[:2], key[2] != first)):
-            take_turn(sixths, draw, index)
+        turns = sorted(plan, key=lambda key: (key[:2], key[2] != first))
+        take_turn(*turns[0])
+        if self.hurried and first in further and first >= self.stacked:
+            background = further[first][0, :, -1] > BACKGROUND
+            put_off = [_take_out(plan[key][0], background) for key in turns[1:]]
+            for key, batches in zip(turns[1:], put_off, strict=True):
+                take_turn(*key)
+                plan[key][0].extend(batches)
+        for key in turns[1:]:
+            take_turn(*key)
+        self.hurried = time.monotonic() >= until
 
         for (sixths, draw, index), (queue, _) in plan.items():
             for rows, batch in queue:
@@ -327,6 +356,17 @@ class Predictor:
         if count := self.unstacked_rows:
             found.append(f"The stack left {count:,} events to the mean of those that answered.")
         return found
+
+
+def _take_out(queue: Queue, unwanted: np.ndarray) -> Queue:
+    """Remove these events from a queue's batches, and return a queue of them."""
+    batches, taken = list(queue), Queue()
+    queue.clear()
+    for rows, batch in batches:
+        for target, wanted in [(queue, ~unwanted[rows]), (taken, unwanted[rows])]:
+            if wanted.any():
+                target.append((rows[wanted], SomeRows(batch, np.flatnonzero(wanted))))
+    return taken
 
 
 def _reading(model: "Model") -> tuple[str | None, bool, bool]:

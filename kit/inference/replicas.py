@@ -4,8 +4,7 @@ import copy
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from kit.data.batches import Batch
     from kit.models.base import Model
 
-Queue = deque[tuple[np.ndarray, Future]]  # the rows of each batch, and the batch to be
+Queue = deque[tuple[np.ndarray, Any]]  # the rows of each batch, and the future that builds it
 
 
 class Stall(Exception):
@@ -102,8 +101,9 @@ class Replicas:
                     now, current = time.monotonic(), list(running.values())
                     waited = max((now - since for _, since in current), default=0)
                     if now >= deadline or waited > patience:
-                        error = Stall(waited)
-                        return [*results, *((rows, error) for rows, _ in current)]
+                        done = list(results)  # one may have finished this very moment
+                        finished, error = {id(rows) for rows, _ in done}, Stall(waited)
+                        return done + [(r, error) for r, _ in current if id(r) not in finished]
                     alive[0].join(0.05)
         finally:
             stop.set()

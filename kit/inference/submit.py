@@ -23,6 +23,7 @@ from kit.files import PathLike, as_path, output_file, writing
 from kit.inference.predict import STALL_SECONDS, Predictor, Tally
 
 TIME_LIMIT = 8.5 * 3600
+COMPILING_SECONDS = 30  # more than the line fit takes to compile on the slowest machine
 HEADER = "event_id,azimuth,zenith"
 SMALL_TEST_SET = 100  # events; with fewer, as before Kaggle's scoring run, members get a trial
 # The share of the competition's events that have up to so many pulses.
@@ -117,10 +118,11 @@ def submit(
     ids = data.submission_ids()
     sizes = {batch: len(data.meta("test", batch)) for batch in data.listed("test")}
     options: dict[str, Any] = {"precision": precision, "device": device, "seed": seed}
-    predictor, vectors = Predictor(ensemble, **options), np.tile(GUESS, (len(ids), 1))
+    predictor, vectors = Predictor(ensemble, triage=True, **options), np.tile(GUESS, (len(ids), 1))
 
     # What is kept back for writing the file and leaving: generous, and capped for long limits.
-    end = began + time_limit - (1.5 + 3e-6 * len(ids) + min(0.01 * time_limit, 120))
+    spare = min(0.01 * time_limit, 120)
+    end = began + time_limit - (1.5 + 3e-6 * len(ids) + spare)
     later, reading_seconds, unreadable, sample = sum(sizes.values()), 0.0, {}, None
     data.notes.clear()
     # The largest file goes first, so that start-up does not use up a small file's share.
@@ -134,7 +136,8 @@ def submit(
             continue
         reading_seconds += (taken := time.monotonic() - before)
         if sample is None:
-            line_fit(events[:1])  # if it has to be compiled, then now and not at the deadline
+            if spare < COMPILING_SECONDS:
+                line_fit(events[:1])  # if it has to be compiled, then now and not at the deadline
             sample = events if len(ids) < SMALL_TEST_SET else events[[]]
         # Every file still to come must be read, and may have to be line-fitted.
         found = predictor.answer(events, end - taken * (2 * later / len(events) + 0.3), later)
@@ -207,6 +210,7 @@ def seconds_per_million(
 ) -> float | None:
     """The ensemble's time for events of the competition's sizes; None if time ran out."""
     predictor, count = Predictor(ensemble, **options), 50
+    predictor.answer(_made_up(np.array(PULSES[-1:]), geometry, noise=35), deadline)  # to compile
     while True:
         shares = (np.arange(count) + 0.5) / count
         sizes = np.exp(np.interp(shares, SHARES, np.log(PULSES)))
@@ -214,7 +218,7 @@ def seconds_per_million(
         predictor.answer(events, deadline)
         if any(t.dropped or t.extra_views_dropped for t in predictor.tallies):
             return None
-        if (taken := time.monotonic() - began) > 1 or count > predictor.tokens / 8:
+        if (taken := time.monotonic() - began) > 0.5 or count > predictor.tokens / 8:
             return taken / count * 1e6
         count *= 4
 
@@ -228,7 +232,9 @@ def _made_up(counts: np.ndarray, geometry: Geometry, noise: int) -> Events:
     lit = first + (place**0.72 if noise else place)  # a real event has several pulses to a sensor
     sensor = np.where(auxiliary, rng.integers(len(geometry), size=len(place)), lit.astype(int))
     times = np.where(auxiliary, rng.integers(6_000, 16_000, len(place)), 9_875 + 30 * place**0.7)
-    pulses = sensor % len(geometry), times, rng.uniform(0.5, 2, len(place)), auxiliary
+    sensor, times = sensor % len(geometry), times.astype(np.float32)
+    order = np.lexsort((sensor, times, offsets[1:].repeat(counts)))  # so that no sort is compiled
+    pulses = sensor[order], times[order], rng.uniform(0.5, 2, len(place)), auxiliary[order]
     return Events(np.arange(len(counts)), offsets, *pulses, geometry)
 
 

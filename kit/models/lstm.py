@@ -28,19 +28,18 @@ class BothWays(nn.Module):
         # Given float32 under autocast, cuDNN runs in float16; before 9.13 it would take bfloat16
         # step by step. Many CPUs have no LSTM in half precision at all.
         with nullcontext() if x.is_cuda else full_precision(x):
-            x = x.float()
+            x, reverse = x.float(), _reversed_rows(batch)
             forwards, _ = self.forwards(x)
-            backwards, _ = self.backwards(_reverse(x, batch))
-        return torch.cat([forwards, _reverse(backwards, batch)], dim=-1)
+            backwards, _ = self.backwards(F.embedding(reverse, x.flatten(0, 1)))
+        return torch.cat([forwards, F.embedding(reverse, backwards.flatten(0, 1))], dim=-1)
 
 
-def _reverse(x: Tensor, batch: PulseBatch) -> Tensor:
-    """Each event's real pulses in reverse order, with its padding still at the end."""
-    events, pulses, _ = x.shape
-    place = torch.arange(pulses, device=x.device)
+def _reversed_rows(batch: PulseBatch) -> Tensor:
+    """Rows of the flattened batch: each event's real pulses backwards, then its padding."""
+    events, pulses, _ = batch.features.shape
+    place = torch.arange(pulses, device=batch.lengths.device)
     order = torch.where(batch.mask, batch.lengths[:, None] - 1 - place, place)
-    first_row = pulses * torch.arange(events, device=x.device)[:, None]
-    return F.embedding(first_row + order, x.flatten(0, 1))
+    return order + pulses * torch.arange(events, device=place.device)[:, None]
 
 
 @register("lstm")

@@ -49,11 +49,12 @@ class ModernBlock(nn.Module):
 
     def forward(self, x: Tensor, embedded: Tensor, mask: Tensor | None, first_only: bool) -> Tensor:
         """(events, tokens, width) in and out. With `first_only`, just the class token comes out."""
-        x = self.mix[0] * x + self.mix[1] * embedded
-        q, k, v = self.qkv(norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        kept, restored = self.mix
+        x = torch.addcmul(kept * x, restored, embedded)
+        qk, v = self.qkv(norm(x)).unflatten(-1, (3, self.heads, -1)).split([2, 1], dim=2)
+        q, k, v = (part.transpose(1, 2) for part in (*norm(qk).unbind(2), v.squeeze(2)))
         if first_only:
-            x, q = x[:, :1], q[:, :1]
-        q, k, v = (part.transpose(1, 2) for part in (norm(q), norm(k), v))
+            x, q = x[:, :1], q[:, :, :1]
         attended = F.scaled_dot_product_attention(q, k, v, mask)
         x = x + self.project(attended.transpose(1, 2).flatten(2))
         hidden = self.up(norm(x))
@@ -67,10 +68,10 @@ class Track(NamedTuple):
     variance: Tensor  # (events, 1) of the heading, in square radians
 
 
-def fitted_track(features: Tensor) -> Track:
+def fitted_track(features: Tensor, facing: Tensor) -> Track:
     """The track that the features were measured from."""
-    heading = -features[:, :1, SOURCE : SOURCE + 3] / 2
-    level = _facing(features)[:, 1:2]
+    heading = features[:, :1, SOURCE : SOURCE + 3] / -2
+    level = facing[:, 1:2]
     across = torch.cat([level, torch.linalg.cross(heading, level)], dim=1)
     return Track(500 * features[..., HIT : HIT + 4], across, heading, level.new_ones(1, 1))
 
@@ -109,7 +110,7 @@ def least_squares_step(track: Track, advice: Tensor, features: Tensor, real: Ten
     return Track(hits, track.across - lean * (track.heading + heading), heading, variance)
 
 
-def _facing(features: Tensor) -> Tensor:
+def facing_axes(features: Tensor) -> Tensor:
     """(events, 3, 3): as rows, axes whose x points to the azimuth that the track comes from."""
     azimuth = torch.atan2(features[:, 0, SOURCE + 1], features[:, 0, SOURCE])
     cos, sin, zero = azimuth.cos(), azimuth.sin(), torch.zeros_like(azimuth)
@@ -176,18 +177,19 @@ class SensorTransformer(Network):
         if turn and isinstance(self.head, Classifier):
             raise KitError(f'The bins of the head "{head}" cannot be turned; add turn=False.')
 
-    def summarise(self, batch: PulseBatch) -> Tensor:
+    def summarise(self, batch: PulseBatch, facing: Tensor | None = None) -> Tensor:
         """The class token, then the improved track: its source, and how exact that is."""
         features = batch.features
-        x = self.embed(self._show(features), batch.counts)  # (events, sensors, width)
+        facing = facing_axes(features) if facing is None else facing
+        x = self.embed(self._show(features, facing), batch.counts)  # (events, sensors, width)
         real = batch.mask
         mask = attention_mask(F.pad(real, (1, 0), value=True), x.dtype) if batch.padded else None
         x = embedded = torch.cat([self.token.expand(x.shape[0], -1, -1), x], dim=1)
 
-        track = fitted_track(features)
+        track = fitted_track(features, facing) if self.advisers else None
         for number, block in enumerate(self.blocks):
             left = len(self.blocks) - number
-            if left <= len(self.advisers):
+            if track and left <= len(self.advisers):
                 advice = self.advisers[-left](norm(x))[:, 1:]
                 with full_precision(x):
                     track = least_squares_step(track, advice.float(), features, real)
@@ -195,25 +197,26 @@ class SensorTransformer(Network):
 
         with full_precision(x):
             summary = norm(x[:, 0].float()) if self.modern else x[:, 0].float()
-            if not self.gate:
+            if not track:
                 return summary
-            source = -track.heading @ _facing(features).mT if self.turn else -track.heading
+            source = -track.heading @ facing.mT if self.turn else -track.heading
             exactness = -(track.variance + 1e-7).log() / 2 - 2
             return torch.cat([summary, 2 * source[:, 0], exactness], dim=1)
 
-    def _show(self, features: Tensor) -> Tensor:
+    def _show(self, features: Tensor, facing: Tensor) -> Tensor:
         shown = features.index_select(2, self.shown)
         if not self.turn:
             return shown
         x, y, others = shown.tensor_split([self.vectors, 2 * self.vectors], dim=2)
-        bearing = _facing(features)[:, :1, :2]
+        bearing = facing[:, :1, :2]
         cos, sin = bearing.chunk(2, dim=2)
         # The detector is not the same from all sides, so the turn and the true place are shown too.
         unturned = [bearing.expand(-1, x.shape[1], -1), features[..., :2]]
         return torch.cat([cos * x + sin * y, cos * y - sin * x, others, *unturned], dim=2)
 
     def outputs(self, batch: PulseBatch) -> Tensor:
-        summary = self.summarise(batch)
+        facing = facing_axes(batch.features)
+        summary = self.summarise(batch, facing)
         output = self.head(summary)
         if isinstance(self.head, Classifier):
             return output
@@ -226,5 +229,5 @@ class SensorTransformer(Network):
                 share = (2 * (self.gate(summary) + exactness) - 6).sigmoid()[..., None]
                 vectors = torch.cat([vectors[:, :1].lerp(source, share), vectors[:, 1:]], dim=1)
             if self.turn:
-                vectors = vectors @ _facing(batch.features)
+                vectors = vectors @ facing
             return torch.cat([vectors.flatten(1), others], dim=1)

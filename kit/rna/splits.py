@@ -202,7 +202,7 @@ def _join_overlapping(sequences: Sequences, cluster: np.ndarray) -> np.ndarray:
     return np.unique(roots, return_inverse=True)[1][cluster]
 
 
-@jit()
+@jit
 def _join_up_to(most: int, count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Each item's root, after joining pairs in turn unless a group would outgrow `most`.
 
@@ -239,7 +239,7 @@ def _join(cluster: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return connected_components(graph, directed=False)[1][cluster].astype(np.int64)
 
 
-@jit()
+@jit
 def _scramble(value: int) -> int:
     """A hash from 32 bits to 32 bits."""
     value = (value * 0x45D9F3B + 1) & 0xFFFFFFFF
@@ -247,7 +247,7 @@ def _scramble(value: int) -> int:
     return value ^ (value >> 16)
 
 
-@jit()
+@jit
 def _min_hashes(bases: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """(MIN_HASHES, sequences): the lowest hash of a sequence's 10-mers, in each range of hashes."""
     lowest = np.full((MIN_HASHES, len(offsets) - 1), 1 << 32)
@@ -260,7 +260,7 @@ def _min_hashes(bases: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return lowest
 
 
-@jit()
+@jit
 def _sampled_kmers(
     bases: np.ndarray, offsets: np.ndarray, cluster: np.ndarray, stride: int
 ) -> np.ndarray:
@@ -276,7 +276,7 @@ def _sampled_kmers(
     return found[:count]
 
 
-@jit()
+@jit
 def _few_edits_apart(
     bases: np.ndarray, offsets: np.ndarray, first: np.ndarray, second: np.ndarray
 ) -> np.ndarray:

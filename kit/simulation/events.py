@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 from numpy.random import random, uniform
 
 from kit.data.events import Events, join, to_offsets
+from kit.data.features import TRIGGER_TIME
 from kit.data.folder import GEOMETRY_FILE, SIMULATION_FILE, UNRELATED_FILE, DataFolder
 from kit.data.geometry import Geometry, Rule, built_in_geometry, make_rule, read_geometry
 from kit.directions import to_angles
@@ -69,6 +71,17 @@ def _random_detector(geometry: Geometry, rng: np.random.Generator, doubt: float)
     return Detector(xyz, geometry.string_starts, efficiency, ice, *light_tables())
 
 
+class World(NamedTuple):
+    """What a block's events have in common."""
+
+    detector: Detector
+    rule: Rule
+    strings: tuple  # what `readout.trigger` needs to know of them
+    core_centre: particles.Vector
+    noise_rate: float
+    mix: particles.Mix
+
+
 def _simulate_block(
     event_id: np.ndarray, geometry: Geometry, rng: np.random.Generator, varied: bool
 ) -> Events:
@@ -79,75 +92,90 @@ def _simulate_block(
     kinds = rng.choice(4, len(event_id), p=mix.kinds)
     rule = make_rule(geometry, places=2, window=1000)
     noise_rate = NOISE_RATE * len(geometry) * rng.lognormal(0, 0.07 * doubt)
-    direction = np.empty((len(kinds), 3), np.float32)
-    rows, fired = [np.empty((0, 4))], np.full(len(geometry), -np.inf)
-    rows += _simulate(
-        kinds, mix, detector, rule, fired, geometry.string, core, tuple(centre), noise_rate,
-        int(rng.integers(2**32)), direction,
-    )  # fmt: skip
-    if len(rows) <= len(kinds):
-        raise KitError(
-            "Nothing triggers in this geometry. The simulator needs strings of sensors within "
-            "about 600 m of the origin, with positions in metres."
-        )
-    time, sensor, charge, auxiliary = np.concatenate(rows).T
+    direction, counts = np.empty((len(kinds), 3), np.float32), np.zeros(len(kinds), np.int64)
+    strings = geometry.string, core, np.zeros(len(geometry.outline), np.int64)
+    world = World(detector, rule, strings, tuple(centre), noise_rate, mix)
+    scratch = np.empty((particles.MAX_SOURCES, 9)), np.empty((MAX_HITS, 3))
+    record, rows = readout.empty_record(MAX_HITS, len(geometry)), [np.empty((0, 4))]
+    done, seed = 0, int(rng.integers(2**32))
+    while done < len(kinds):  # until the block's pulses have fitted into their arrays
+        pulses = np.empty((2 * MAX_HITS, 4))
+        done, n = _simulate(kinds, done, seed, world, scratch, record, (direction, counts, pulses))
+        if not n:
+            raise KitError(
+                "Nothing triggers in this geometry. The simulator needs strings of sensors within "
+                "about 600 m of the origin, with positions in metres."
+            )
+        rows.append(pulses[:n])
+    time, sensor, charge, launched = np.concatenate(rows).T
     return Events(
         event_id=event_id,
-        offsets=to_offsets(np.array([len(pulses) for pulses in rows[1:]])),
+        offsets=to_offsets(counts),
         sensor=sensor.astype(np.int16),
         time=time.astype(np.float32),
         charge=(0.025 + 0.05 * np.floor(charge / 0.05)).astype(np.float32),
-        auxiliary=auxiliary.astype(bool),
+        auxiliary=time - launched > readout.WAVEFORM,
         geometry=geometry,
         direction=direction,
         unrelated=kinds == particles.MUON,
     )
 
 
-@jit()
+@jit
 def _simulate(
     kinds: np.ndarray,
-    mix: particles.Mix,
-    detector: Detector,
-    rule: Rule,
-    fired: np.ndarray,
-    string: np.ndarray,
-    core: np.ndarray,
-    core_centre: particles.Vector,
-    noise_rate: float,
+    start: int,
     seed: int,
-    direction: np.ndarray,
-) -> list[np.ndarray]:
-    """Each event's pulses. Kind and label are drawn first, so the trigger cannot bias them."""
-    np.random.seed(seed)
-    sources, hits = np.empty((particles.MAX_SOURCES, 9)), np.empty((MAX_HITS, 3))
-    events, none = [], len(kinds[:0])  # with a literal 0, numba would compile the callees twice
-    for event, kind in enumerate(kinds):
+    world: World,
+    scratch: tuple,
+    record: readout.Record,
+    results: tuple,
+) -> tuple[int, int]:
+    """Events from `start` on, while there is room: the next one's number, and the pulses written.
+
+    Kind and label are drawn first, so the trigger cannot bias them.
+    """
+    detector, rule, (string, core, on_string), core_centre, noise_rate, mix = world
+    (sources, hits), (direction, counts, pulses), written = scratch, results, 0
+    if not start:
+        np.random.seed(seed)
+    for event in range(start, len(kinds)):
+        if written > len(pulses) - len(hits):
+            return event, written
+        kind = kinds[event]
         above = kind == particles.ARRIVING_TRACK and random() < particles.FROM_ABOVE
         origin = particles.random_direction(0.0 if above else -1.0, 1.0)
         direction[event, 0], direction[event, 1], direction[event, 2] = origin
         for _ in range(MAX_TRIES):
             if kind == particles.MUON:  # its label is a neutrino that passed unseen
-                count = particles.add_atmospheric_muon(sources, none, 0.0)
+                count = particles.add_atmospheric_muon(sources, 0, 0.0)
             else:
-                count = particles.add_neutrino(sources, none, kind, origin, core_centre, mix)
-            n = none
-            for source in sources[:count]:
-                n = add_light(hits, n, source, detector)
-            first, last = readout.trigger(hits[:n], rule, fired, string, core)
+                count = particles.add_neutrino(sources, 0, kind, origin, core_centre, mix)
+            n = 0
+            for source in range(count):
+                n = add_light(hits, n, sources[source], detector)
+            readout.record_hits(hits, n, rule, record)
+            first, last = readout.trigger(record, n, string, core, on_string)
             if first <= last:
                 break
         else:
-            break
+            return event, 0
         if random() < particles.COINCIDENT_SHARE * 2.5:  # most of these miss the sensors
-            count = particles.add_atmospheric_muon(sources, none, first + uniform(-9e3, 6e3))
-            for source in sources[:count]:
-                n = add_light(hits, n, source, detector)
-            first, last = readout.trigger(hits[:n], rule, fired, string, core)
-        window = first - readout.BEFORE, last + readout.AFTER
-        n = readout.add_noise(hits, n, *window, noise_rate, len(fired))
-        events.append(readout.read_out(hits[:n], first, last, rule, fired))
-    return events
+            count = particles.add_atmospheric_muon(sources, 0, first + uniform(-9e3, 6e3))
+            for source in range(count):
+                n = add_light(hits, n, sources[source], detector)
+            readout.record_hits(hits, n, rule, record)
+            first, last = readout.trigger(record, n, string, core, on_string)
+        begin, end = first - readout.BEFORE, last + readout.AFTER
+        n = readout.add_noise(hits, n, begin, end, noise_rate, len(string))
+        shift = TRIGGER_TIME + uniform(-20.0, 20.0) - first
+        for row in range(n):
+            hits[row, 0] = np.rint(hits[row, 0] + shift)
+        readout.record_hits(hits, n, rule, record)
+        before = written
+        written = readout.read_out(hits, n, record, begin + shift, end + shift, pulses, written)
+        counts[event] = written - before
+    return len(kinds), written
 
 
 def simulate(

@@ -19,9 +19,9 @@ import numpy as np
 from numpy.random import exponential, normal, poisson, random
 
 from kit.data.events import SPEED
-from kit.data.fits import GROUP_INDEX, inline
+from kit.data.fits import GROUP_INDEX
 from kit.data.ice import ICE, SURFACE
-from kit.environment import jit
+from kit.environment import jitable
 from kit.simulation.particles import DX, DY, DZ, GLOW, LENGTH, TIME, Vector, X, Y, Z
 
 FILE = Path(__file__).with_name("light_tables.npz")
@@ -36,7 +36,7 @@ SIN_CONE = np.sqrt(1 - COS_CONE**2)
 LIGHT_SPEED = SPEED / GROUP_INDEX
 YIELD = 49.0  # photons per metre of track, times a sensor's effective area in square metres
 FAINTEST = 0.004  # expected photons below which a sensor is not worth a look
-FARTHEST = 550  # metres
+FARTHEST = 550.0  # metres
 NEAREST, RADIUS_STEP = RADII[0], np.log(RADII[1] / RADII[0])
 EARLIEST, LOGIT_STEP = LOGITS[0], LOGITS[1] - LOGITS[0]
 
@@ -44,6 +44,7 @@ TOP = 1500  # the table has a row per metre from -TOP to TOP
 FLOW = np.cos(np.radians(130)), np.sin(np.radians(130))
 
 
+@jitable
 def fading(r: Any, track: bool) -> Any:
     """Roughly how light falls with distance. The tables hold the smooth factor that remains."""
     squared = (r + 0.3) / r**2 if track else (r + 0.3) ** 2 / r**4
@@ -75,7 +76,7 @@ def random_ice(rng: np.random.Generator, doubt: float) -> Ice:
     return Ice(np.cumsum(rate), tilt, rng.uniform(0.02, 0.1), rng.lognormal(0, 0.07 * doubt))
 
 
-@inline
+@jitable
 def scattering_length(ice: Ice, start: Vector, end: Vector) -> float:
     """The mean over a path, which wanders up and down: the more so, the longer it is."""
     slope_x, slope_y = ice.tilt
@@ -93,9 +94,6 @@ def scattering_length(ice: Ice, start: Vector, end: Vector) -> float:
     return (high - low) / rate * (1 + ice.anisotropy * lean)
 
 
-_fading = inline(fading)
-
-
 class Detector(NamedTuple):
     xyz: np.ndarray
     string_starts: np.ndarray
@@ -105,12 +103,12 @@ class Detector(NamedTuple):
     delays: np.ndarray
 
 
-@inline
+@jitable
 def _fraction(x: float) -> float:
     return x - np.floor(x)
 
 
-@inline
+@jitable
 def _cell(track: bool, radius: float, angle: float, turn: float, luck: float) -> int:
     """Rounding at random interpolates between cells on average, for the price of one look-up."""
     shell = min(int(np.log(radius / NEAREST) / RADIUS_STEP + luck), len(RADII) - 1)
@@ -119,7 +117,7 @@ def _cell(track: bool, radius: float, angle: float, turn: float, luck: float) ->
     return ((track * len(RADII) + shell) * ANGLES + row) * TURNS + place
 
 
-@inline
+@jitable
 def _arrival(
     source: tuple[float, ...], place: Vector, ice: Ice, light: np.ndarray, luck: float
 ) -> tuple[float, float, int, float]:
@@ -145,7 +143,7 @@ def _arrival(
     else:
         cell = _cell(False, radius, (ahead - emitted) / path, (place[2] - origin[2]) / path, luck)
     if length == 0:
-        photons = light[cell] * _fading(radius, False) / scattering**2
+        photons = light[cell] * fading(radius, False) / scattering**2
     else:
         # The share of an endless track's light that comes from this stretch of it.
         middle = ahead - min(
@@ -157,20 +155,20 @@ def _arrival(
         past_end = max(0.0, -middle, middle - length)
         radius = max(np.sqrt(aside * aside + past_end * past_end) / scattering, NEAREST)
         lit = light[cell if beside else _cell(True, radius, dz, turn, luck)]
-        photons = share * lit * _fading(radius, True) / scattering
+        photons = share * lit * fading(radius, True) / scattering
     return photons * YIELD * source[GLOW], time, cell, distance / LIGHT_SPEED * ice.lateness
 
 
-@inline
+@jitable
 def _delay(delays: np.ndarray, cell: int, chance: float) -> float:
     """The delay that this share of the cell's photons beats."""
     at = (np.log((chance + 1e-12) / (1 - chance)) - EARLIEST) / LOGIT_STEP
-    at = min(max(at, 0), len(LOGITS) - 1.001)
+    at = min(max(at, 0.0), len(LOGITS) - 1.001)
     below = delays[cell, int(at)]
     return below + (delays[cell, int(at) + 1] - below) * _fraction(at)
 
 
-@jit(fastmath=True, error_model="numpy")
+@jitable
 def _add_photons(
     hits: np.ndarray,
     n: int,
@@ -192,36 +190,36 @@ def _add_photons(
             charge *= 1 + (count / pulses - 1) * 3 * (1 - chance) ** 3
         delay, luck, total = _delay(delays, cell, chance) * scale, random(), total + charge
         if luck < 0.035 and (pulse or count == 1):  # a late pulse
-            delay += 25 + exponential(25)
+            delay += 25 + exponential(25.0)
         elif luck < 0.1 and pulse:  # an afterpulse, from ions in the tube
-            delay += (600, 2000, 7500)[int(random() * 2.9)] * normal(1, 0.15)
-        hits[n, 0], hits[n, 1], hits[n, 2] = time + delay + normal(0, 3), sensor, charge
+            delay += (600, 2000, 7500)[int(random() * 2.9)] * normal(1.0, 0.15)
+        hits[n, 0], hits[n, 1], hits[n, 2] = time + delay + normal(0.0, 3.0), sensor, charge
         n += 1
     for row in range(start, n if pulses < count else start):
         hits[row, 2] *= count / total / (1 + count / 15_000)  # the tube saturates
     return n
 
 
-@jit(fastmath=True, error_model="numpy")
+@jitable
 def add_light(hits: np.ndarray, n: int, source: np.ndarray, detector: Detector) -> int:
     """Append the hits that one source causes, looking only at sensors within its reach."""
     xyz, string_starts, efficiency, ice, light, delays = detector
     x, y, z = source[X], source[Y], source[Z]
     dx, dy, dz, length = source[DX], source[DY], source[DZ], source[LENGTH]
     numbers = (x, y, z, source[TIME], dx, dy, dz, length, source[GLOW])
-    brightness = YIELD * source[GLOW] * (min(length, 150) / 150 / 200 if length else 1 / 25_000)
-    reach = min(max(42 * np.log(1 + brightness / FAINTEST), 50), FARTHEST)
+    brightness = YIELD * source[GLOW] * (min(length, 150.0) / 150 / 200 if length else 1 / 25_000)
+    reach = min(max(42 * np.log(1 + brightness / FAINTEST), 50.0), FARTHEST)
     far, state = (0.6 * reach) ** 2 if reach < FARTHEST else np.inf, int(random() * 2**32)
     for string in range(len(string_starts) - 1):
         first = string_starts[string]
         east, north = xyz[first, 0] - x, xyz[first, 1] - y
-        closest = min(max((east * dx + north * dy) / (dx * dx + dy * dy + 1e-9), 0), length)
+        closest = min(max((east * dx + north * dy) / (dx * dx + dy * dy + 1e-9), 0.0), length)
         if (east - closest * dx) ** 2 + (north - closest * dy) ** 2 > reach**2:
             continue
         for sensor in range(first, string_starts[string + 1]):
             up = xyz[sensor, 2] - z
             ahead = east * dx + north * dy + up * dz
-            closest = min(max(ahead, 0), length)
+            closest = min(max(ahead, 0.0), length)
             squared = east**2 + north**2 + up**2 - closest * (2 * ahead - closest)
             # Most sensors in reach are far and nearly dark: one in three stands for the rest.
             stands_for = 3 if squared > far else 1

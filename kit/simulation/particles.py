@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random import exponential, normal, poisson, random, uniform
 
 from kit.data.events import SPEED
-from kit.environment import jit
+from kit.environment import jitable
 
 X, Y, Z, TIME, DX, DY, DZ, LENGTH, GLOW = range(9)  # GLOW is in metres of bare muon track (per m)
 MAX_SOURCES = 96
@@ -39,53 +39,56 @@ def random_mix(rng: np.random.Generator) -> Mix:
     return Mix(kinds, rng.uniform(0.1, 0.5), rng.uniform(0.005, 0.035))
 
 
-@jit()
+@jitable
 def random_direction(lowest: float, highest: float) -> Vector:
     """Even over the part of the sphere between two heights."""
-    z, azimuth = uniform(lowest, highest), uniform(0, 2 * np.pi)
+    z, azimuth = uniform(lowest, highest), uniform(0.0, 2 * np.pi)
     across = np.sqrt(1 - z * z)
     return across * np.cos(azimuth), across * np.sin(azimuth), z
 
 
-@jit()
+@jitable
 def _power_law(lowest: float, highest: float, index: float) -> float:
     """An energy whose chance of exceeding E falls as E^-index."""
-    return lowest * uniform((lowest / highest) ** index, 1) ** (-1 / index)
+    return lowest * uniform((lowest / highest) ** index, 1.0) ** (-1 / index)
 
 
-@jit()
+@jitable
 def _along(point: Vector, heading: Vector, distance: float) -> Vector:
     (x, y, z), (dx, dy, dz) = point, heading
     return x + distance * dx, y + distance * dy, z + distance * dz
 
 
-@jit()
+@jitable
 def _deflect(heading: Vector, angle: float) -> Vector:
-    x, y, z = _along(heading, (normal(), normal(), normal()), angle / np.sqrt(2))
+    x, y, z = _along(
+        heading, (normal(0.0, 1.0), normal(0.0, 1.0), normal(0.0, 1.0)), angle / np.sqrt(2)
+    )
     length = np.sqrt(x * x + y * y + z * z)
     return x / length, y / length, z / length
 
 
-@jit()
+@jitable
 def _point(centre: Vector, radius: float, half_height: float) -> Vector:
     """Even over an upright cylinder."""
-    r, azimuth = radius * np.sqrt(random()), uniform(0, 2 * np.pi)
+    r, azimuth = radius * np.sqrt(random()), uniform(0.0, 2 * np.pi)
     offset = (r * np.cos(azimuth), r * np.sin(azimuth), uniform(-half_height, half_height))
     return _along(centre, offset, 1.0)
 
 
-@jit()
+@jitable
 def _add(
     sources: np.ndarray, n: int, at: Vector, time: float, way: Vector, length: float, glow: float
 ) -> int:
     if n == len(sources):
         return n
-    for column, value in enumerate((*at, time, *way, length, glow)):
-        sources[n, column] = value
+    row = (*at, time, *way, length, glow)
+    for column in range(len(row)):
+        sources[n, column] = row[column]
     return n + 1
 
 
-@jit()
+@jitable
 def _add_muons(
     sources: np.ndarray, n: int, at: Vector, time: float, way: Vector, energy: float, count: float
 ) -> int:
@@ -95,14 +98,14 @@ def _add_muons(
     n = _add(sources, n, at, time, way, length, 1.25 * count + 0.3 * TRACK_PER_GEV * radiated)
     losses = min(length * radiated / 12, length / 110)
     for _ in range(poisson(losses)):
-        distance = uniform(0, length)
-        loss = 0.7 * radiated * length / losses * np.exp(1.3 * normal() - 1.3**2 / 2)
+        distance = uniform(0.0, length)
+        loss = 0.7 * radiated * length / losses * np.exp(normal(0.0, 1.3) - 1.3**2 / 2)
         place = _along(at, way, distance)
         n = _add(sources, n, place, time + distance / SPEED, way, 0.0, TRACK_PER_GEV * loss)
     return n
 
 
-@jit()
+@jitable
 def _entry(way: Vector) -> Vector:
     """Where a particle from outside comes within reach, on a path at random across the array."""
     (x, y, z), (dx, dy, dz) = random_direction(-1.0, 1.0), way
@@ -112,17 +115,17 @@ def _entry(way: Vector) -> Vector:
     return _along(closest, way, -np.sqrt(REACH**2 - miss**2))
 
 
-@jit()
+@jitable
 def add_atmospheric_muon(sources: np.ndarray, n: int, time: float) -> int:
     """Muons from an air shower: always down-going, mostly steep, sometimes several at once."""
     steepness = max(random() ** (1 / 3.3), 0.1)
     way = random_direction(-steepness, -steepness)
     count = np.floor(_power_law(1.0, 300.0, 2.9))
-    energy = exponential(130) * _power_law(1.0, 1e3, 2.6) + 10
+    energy = exponential(130.0) * _power_law(1.0, 1e3, 2.6) + 10
     return _add_muons(sources, n, _entry(way), time, way, energy, count)
 
 
-@jit()
+@jitable
 def add_neutrino(
     sources: np.ndarray, n: int, kind: int, origin: Vector, core: Vector, mix: Mix
 ) -> int:
@@ -133,7 +136,7 @@ def add_neutrino(
     energy = _power_law(6.0, 500.0, 0.7) if in_core else _power_law(30.0, 1e7, 0.7)
     if not in_core and random() < mix.cosmic:
         energy = _power_law(3e3, 5e7, 0.22)
-    if random() > np.exp(-max(way[2], 0) * (energy / 100) ** 0.2):
+    if random() > np.exp(-max(way[2], 0.0) * (energy / 100) ** 0.2):
         return n  # lost in the Earth; this law is fitted to the real up-going shares
     inelasticity = 1.0 if kind == CASCADE else random() ** 1.5
     muon_energy = (1 - inelasticity) * energy

@@ -1,11 +1,13 @@
 """From hits to recorded pulses: noise, local coincidence, the trigger and the read-out window."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.random import exponential, normal, poisson, randint, random, uniform
 
-from kit.data.features import TRIGGER_TIME
-from kit.data.geometry import Rule, coincident
-from kit.environment import jit
+from kit.data.geometry import Rule, mark_coincident
+from kit.data.order import MOST_BUCKETS, sort_pulses
+from kit.environment import jitable
 
 BEFORE, AFTER = 4_000, 6_000  # the window around the triggering pulses
 RESOLUTION = 4  # hits on one sensor closer than this, in ns, are one pulse
@@ -13,43 +15,59 @@ WAVEFORM = 6_400  # ns that a sensor in coincidence records; no pulse in them is
 DEAD = 50, 2_450  # any other sensor misses what comes this many ns after a pulse
 
 
-@jit()
-def _in_time_order(hits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    order = np.argsort(hits[:, 0] + hits[:, 1] / 65_536)  # like the real files: ties by sensor
-    sensor, time, charge = np.empty(len(hits), np.int16), np.empty(len(hits)), np.empty(len(hits))
-    for i, row in enumerate(order):
-        time[i], sensor[i], charge[i] = hits[row, 0], hits[row, 1], hits[row, 2]
-    return sensor, time, charge
+class Record(NamedTuple):
+    """One event's hits in time order, and scratch space for putting them so."""
+
+    sensor: np.ndarray
+    time: np.ndarray
+    order: np.ndarray  # each one's row among the hits
+    hard: np.ndarray  # is it in local coincidence?
+    buckets: np.ndarray
+    fired: np.ndarray  # for each sensor; -inf between uses
 
 
-@jit()
+def empty_record(hits: int, sensors: int) -> Record:
+    sensor, time, order, hard = (np.empty(hits, kind) for kind in ("i2", "f8", "u4", "?"))
+    return Record(
+        sensor, time, order, hard, np.empty(MOST_BUCKETS, "u4"), np.full(sensors, -np.inf)
+    )
+
+
+@jitable
+def record_hits(hits: np.ndarray, n: int, rule: Rule, record: Record) -> None:
+    sensor, time, order, hard, buckets, fired = record
+    for row in range(n):
+        time[row] = hits[row, 0] + hits[row, 1] / 65_536  # like the real files: ties by sensor
+    sort_pulses(0, n, time, time, time, buckets, order)
+    for i in range(n):
+        time[i], sensor[i] = hits[order[i], 0], hits[order[i], 1]
+    mark_coincident(sensor[:n], time[:n], rule, fired, hard)
+
+
+@jitable
 def trigger(
-    hits: np.ndarray, rule: Rule, fired: np.ndarray, string: np.ndarray, deepcore: np.ndarray
+    record: Record, n: int, string: np.ndarray, deepcore: np.ndarray, on_string: np.ndarray
 ) -> tuple[float, float]:
     """The times of the first and last triggering hit, or (inf, -inf) if there is no trigger.
 
     It takes 8 sensors in local coincidence, or 5 on one string, or 3 in DeepCore.
     """
-    if len(hits) < 3:
-        return np.inf, -np.inf
-    sensor, time, _ = _in_time_order(hits)
-    hard = coincident(sensor, time, rule, fired)
-    first, last, sensors, in_core = np.inf, -np.inf, 0, 0
-    on_string = np.zeros(string[-1] + 1, np.int64)
-    triggered = False
-    for i, here in enumerate(sensor):
+    sensor, time, _, hard, _, fired = record
+    first, last, sensors, in_core, triggered = np.inf, -np.inf, 0, 0, False
+    for i in range(n):
+        here = sensor[i]
         if hard[i] and fired[here] < 0:
             fired[here] = 0
             first, last = min(first, time[i]), time[i]
             sensors, in_core = sensors + 1, in_core + deepcore[here]
             on_string[string[here]] += 1
             triggered |= sensors >= 8 or in_core >= 3 or on_string[string[here]] >= 5
-    for here in sensor:
-        fired[here] = -np.inf
+    for i in range(n):
+        fired[sensor[i]], on_string[string[sensor[i]]] = -np.inf, 0
     return (first, last) if triggered else (np.inf, -np.inf)
 
 
-@jit()
+@jitable
 def add_noise(hits: np.ndarray, n: int, start: float, end: float, rate: float, sensors: int) -> int:
     """Radioactivity in the sensors' glass: `rate` flashes per ns, some with echoes."""
     for _ in range(poisson(rate * (end - start))):
@@ -60,39 +78,40 @@ def add_noise(hits: np.ndarray, n: int, start: float, end: float, rate: float, s
             luck = random()
             if luck > 0.15:
                 break
-            time += uniform(6, 45) if luck < 0.025 else 2_000 + exponential(3_000)
+            time += uniform(6.0, 45.0) if luck < 0.025 else 2_000 + exponential(3e3)
     return n
 
 
-@jit()
+@jitable
 def read_out(
-    hits: np.ndarray, first: float, last: float, rule: Rule, fired: np.ndarray
-) -> np.ndarray:
-    """The recorded pulses as rows of (time, sensor, charge, auxiliary), in time order."""
-    shift = TRIGGER_TIME + uniform(-20, 20) - first
-    for hit in hits:
-        hit[0] = np.rint(hit[0] + shift)
-    sensor, time, charge = _in_time_order(hits)
-    hard = coincident(sensor, time, rule, fired)
-    pulses, launched, n = np.empty((len(hits), 4)), np.empty(len(hits)), 0
-    for i, here in enumerate(sensor):
-        now = time[i]
-        if not first - BEFORE <= now - shift <= last + AFTER:
+    hits: np.ndarray,
+    count: int,
+    record: Record,
+    start: float,
+    end: float,
+    pulses: np.ndarray,
+    n: int,
+) -> int:
+    """Append the pulses that are recorded between two times, as rows of (time, sensor, charge,
+    when its sensor's waveform began). A pulse later than that waveform is auxiliary."""
+    sensor, time, order, hard, _, fired = record
+    for i in range(count):
+        here, now, charge = sensor[i], time[i], hits[order[i], 2]
+        if not start <= now <= end:
             continue
-        before = int(max(fired[here], -1))
-        since = now - pulses[before, 0] if before >= 0 else np.inf
-        if since < RESOLUTION:
-            pulses[before, 2] += charge[i]
+        since, launched = np.inf, -np.inf
+        if fired[here] >= 0:  # here the scratch space holds each sensor's latest row
+            before = int(fired[here])
+            since, launched = now - pulses[before, 0], pulses[before, 3]
+            if since < RESOLUTION:
+                pulses[before, 2] += charge
+                continue
+        if hard[i] and now - launched > WAVEFORM:
+            launched = now
+        if now - launched > WAVEFORM and DEAD[0] < since < DEAD[1]:
             continue
-        launched[n] = launched[before] if before >= 0 else -np.inf
-        if hard[i] and now - launched[n] > WAVEFORM:
-            launched[n] = now
-        if now - launched[n] > WAVEFORM and DEAD[0] < since < DEAD[1]:
-            continue
-        pulses[n, 0], pulses[n, 1], pulses[n, 2] = now, here, charge[i]
-        pulses[n, 3] = now - launched[n] > WAVEFORM
-        fired[here] = n  # here the scratch space holds each sensor's latest row
-        n += 1
-    for here in sensor:
-        fired[here] = -np.inf
-    return pulses[:n]
+        pulses[n, 0], pulses[n, 1], pulses[n, 2], pulses[n, 3] = now, here, charge, launched
+        fired[here], n = n, n + 1
+    for i in range(count):
+        fired[sensor[i]] = -np.inf
+    return n

@@ -26,7 +26,7 @@ class Muon(Optimizer):
     """
 
     def __init__(self, matrices: list[nn.Parameter], lr: float, weight_decay: float) -> None:
-        by_shape = defaultdict(list)  # matrices of one shape are handled as one batch
+        by_shape = defaultdict(list)  # checkpoints number the matrices in this order
         for matrix in matrices:
             by_shape[matrix.shape].append(matrix)
         groups = [{"params": same} for same in by_shape.values()]
@@ -34,33 +34,45 @@ class Muon(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            matrices = [matrix for matrix in group["params"] if matrix.grad is not None]
-            if not matrices:
-                continue
-            ahead = []
-            for matrix in matrices:
+        """Matrices with the same shorter side are handled as one batch, to launch few kernels."""
+        by_side = defaultdict(list)
+        for matrix in (matrix for group in self.param_groups for matrix in group["params"]):
+            if matrix.grad is not None:
+                by_side[min(matrix.shape)].append(matrix)
                 if not self.state[matrix]:
                     self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-                momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - group["momentum"])
-                ahead.append(matrix.grad.lerp(momentum, group["momentum"]))
-            updates = _orthogonalise(torch.stack(ahead))
-            size = 0.2 * max(matrices[0].shape) ** 0.5
+        rate, decay, beta = (
+            self.param_groups[0][key] for key in ("lr", "weight_decay", "momentum")
+        )
+        for matrices in by_side.values():
+            gradients = [matrix.grad for matrix in matrices]
+            momenta = [self.state[matrix]["momentum"] for matrix in matrices]
+            torch._foreach_lerp_(momenta, gradients, 1 - beta)
+            updates = _orthogonalise(torch._foreach_lerp(gradients, momenta, beta))
+            torch._foreach_mul_(matrices, 1 - rate * decay)
             for matrix, update in zip(matrices, updates, strict=True):
-                matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                matrix.add_(update, alpha=-group["lr"] * size)
+                matrix.add_(update, alpha=-rate * 0.2 * max(matrix.shape) ** 0.5)
 
 
-def _orthogonalise(x: Tensor) -> Tensor:
-    """Five Newton-Schulz steps on a stack of matrices."""
-    if x.shape[1] > x.shape[2]:
-        return _orthogonalise(x.mT).mT
+def _orthogonalise(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Five Newton-Schulz steps. Columns of zeros, which change nothing, make all one shape."""
+    x = matrices[0].new_zeros(
+        len(matrices), min(matrices[0].shape), max(max(m.shape) for m in matrices)
+    )
+    for place, matrix in zip(x, matrices, strict=True):
+        _corner(place, matrix).copy_(matrix)
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
     for _ in range(5):
-        gram = x @ x.mT
+        gram = x.bmm(x.mT)
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
         x = torch.baddbmm(x, polynomial, x, beta=3.4445)
-    return x
+    return [_corner(place, matrix) for place, matrix in zip(x, matrices, strict=True)]
+
+
+def _corner(padded: Tensor, matrix: Tensor) -> Tensor:
+    """The view of a wide, padded matrix in which `matrix` lies: on its side, if it is tall."""
+    rows, columns = matrix.shape
+    return padded[:, :rows].T if rows > columns else padded[:, :columns]
 
 
 def make_optimizers(

@@ -6,7 +6,7 @@ KAGGLE := .rehearsal/kaggle
 READY := .venv/ready
 FLOORS := .rehearsal/floors
 
-.PHONY: submit test test-notebooks test-floors gpu-check lint notebooks rehearse benchmark weights weights-rna
+.PHONY: submit lab test test-notebooks test-floors gpu-check lint notebooks rehearse benchmark weights weights-rna
 
 # make submit [DATA=folder] [WEIGHTS=file-or-folder]. Without DATA: found, or else simulated.
 export DATA WEIGHTS BUNDLE GEOMETRY START
@@ -14,6 +14,11 @@ CHOICES := $${DATA:+--data "$$DATA"} $${WEIGHTS:+--weights "$$WEIGHTS"}
 submit: $(READY)
 	@$(BIN)/kit submit $(CHOICES) --out submission/submission.csv
 	@if [ -z "$$DATA" ] || [ -d "$$DATA/train" ]; then $(BIN)/kit evaluate $(CHOICES) --events 10000; fi
+
+# JupyterLab on the lessons. Saving a notebook also saves its script.
+lab: .venv/lab
+	$(BIN)/jupytext --quiet --sync notebooks/*.py
+	JUPYTER_PREFER_ENV_PATH=1 $(BIN)/jupyter-lab $(OPTIONS) --LabApp.default_url=/lab/tree/notebooks/01_line_fit.ipynb
 
 test: $(READY)
 	$(BIN)/pytest -q
@@ -59,6 +64,10 @@ $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements.txt
 	$(BIN)/pip install -q --no-deps -e .
+	@touch $@
+
+.venv/lab: $(READY)
+	$(BIN)/pip install -q jupyterlab==4.7.0 ipywidgets==8.1.9
 	@touch $@
 
 $(FLOORS)/ready: pyproject.toml

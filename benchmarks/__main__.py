@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 
-from benchmarks import arrays, networks, published
+from benchmarks import arrays, commands, networks, published
 
 BENCHMARKS: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     **{name: partial(networks.run, name) for name in networks.BASELINES},
     **{name: partial(published.run, name) for name in published.NETWORKS},
     "overlap": networks.overlap,
+    "operators": networks.operators,
+    "first-run": commands.first_run,
+    "commands": commands.every_command,
+    "triage": commands.triage,
     "line-fit": arrays.line_fit,
     "pipeline": arrays.pipeline,
     "blending": arrays.blending,

@@ -30,12 +30,19 @@ def line_fit() -> Iterator[dict[str, Any]]:
         meta = pd.DataFrame({"batch_id": 661, "event_id": events.event_id})
         meta.to_parquet(data.path / "test_meta.parquet")
         table = pq.read_table(path)
-        for layout, rows in [("one row group", len(table)), ("many row groups", 1 << 20)]:
-            pq.write_table(table.combine_chunks(), path, row_group_size=rows)
+        by_sensor = table.sort_by([("event_id", "ascending"), ("sensor_id", "ascending")])
+        for layout, stored, rows in [
+            ("sorted by sensor", by_sensor, len(table)),
+            ("many row groups", table, 1 << 20),
+            ("one row group", table, len(table)),
+        ]:
+            pq.write_table(stored.combine_chunks(), path, row_group_size=rows)
             ours = seconds(lambda: kit.line_fit(data.batch("test", 661)), 3)
             theirs = seconds(lambda: pd.read_parquet(path), 3)
             row = {"kit": EVENTS / ours, "baseline": EVENTS / theirs, "unit": "events/s"}
             yield {"work": f"read and line-fit, {layout}", **row, "note": "pandas only reads"}
+        reading = {"kit": EVENTS / seconds(lambda: data.batch("test", 661), 3), "unit": "events/s"}
+        yield {"work": "read only", **reading, "baseline": EVENTS / theirs}
         share = seconds(lambda: checked(events), 3) / seconds(lambda: data.batch("test", 661), 3)
         rates = {"kit": EVENTS / seconds(lambda: checked(events), 3), "unit": "events/s"}
         yield {"work": "check units and flags", **rates, "note": f"{share:.1%} of reading"}

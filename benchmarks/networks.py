@@ -1,5 +1,6 @@
 """Each published-size network against its baseline, from `Events` to vectors."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kit
 from benchmarks import textbook
@@ -18,7 +20,7 @@ from benchmarks.timing import rate, seconds, sized_like_real
 from kit.data.batches import PulseBatch, length_sorted_batches
 from kit.data.events import Events
 from kit.data.features import Inputs
-from kit.environment import choose_devices, choose_precision
+from kit.environment import choose_devices, choose_precision, token_budget
 from kit.models.base import Model
 from kit.training.distributed import Ranks
 from kit.training.grow import Start
@@ -27,7 +29,7 @@ from kit.training.recipes import Settings
 from kit.training.trainer import Trainer, TrainingData
 
 DEVICE = choose_devices()[0]
-PRECISIONS = ("float32", "auto")
+PRECISIONS = ["float32"] + ["auto"] * (choose_precision("auto", DEVICE) != torch.float32)
 BASELINES: dict[str, tuple[int, Callable[[], nn.Module]]] = {
     "dynedge": (256, textbook.EdgeByEdge),
     "lstm": (384, textbook.PaddedLSTM),
@@ -35,13 +37,17 @@ BASELINES: dict[str, tuple[int, Callable[[], nn.Module]]] = {
 }
 
 
+def _trainer(model: Model, settings: Settings, precision: str) -> Trainer:
+    parts = kit.batches(sized_like_real(256), model.inputs).parts
+    data = TrainingData(parts, 64, None, float, dict, {}, {}, [], False)
+    start, loss = Start("", model, settings), make_loss("vector-norm", model)
+    return Trainer(start, data, loss, Path(), Ranks(DEVICE), precision)
+
+
 def kit_rate(model: Model, precision: str, training: bool) -> float:
     if not training:
         return rate(partial(kit.predict, model.eval(), precision=precision), 512, share=1.5)
-    parts = kit.batches(sized_like_real(256), model.inputs).parts
-    data = TrainingData(parts, 64, None, float, dict, {}, {}, [], False)
-    start, loss = Start("", model, Settings(learning_rate=1e-5)), make_loss("vector-norm", model)
-    trainer = Trainer(start, data, loss, Path(), Ranks(DEVICE), precision)
+    trainer = _trainer(model, Settings(learning_rate=1e-5), precision)
     tokens = trainer.batch_sizes()["tokens"]
 
     def step(events: Events) -> None:
@@ -73,6 +79,25 @@ def baseline_rate(
     return max(rate(partial(work, size), size, share=0.5) for size in sizes)
 
 
+def loop_rate(model: Model, by_length: bool) -> float:
+    """The kit's network in a plain loop: on 16 events at a time, or on the kit's batches."""
+    model = copy.deepcopy(model).to(DEVICE).eval()
+
+    @torch.no_grad()
+    def work(events: Events) -> None:
+        lengths, size = (
+            np.minimum(events.counts, model.inputs.pulses),
+            16 if DEVICE.type == "cpu" else 256,
+        )
+        cut = np.split(np.arange(len(events)), range(size, len(events), size))
+        for rows in (
+            length_sorted_batches(lengths, token_budget(DEVICE, model)) if by_length else cut
+        ):
+            model(kit.make_batch(events, model.inputs, rows, device=DEVICE))
+
+    return rate(work, 256 if by_length else 48, share=0.5)
+
+
 def multiply_rate(precision: str) -> float:
     """FLOP/s of one large matrix product."""
     dtype, size = choose_precision(precision, DEVICE), 2048 if DEVICE.type == "cpu" else 8192
@@ -99,12 +124,45 @@ def run(name: str) -> Iterator[dict[str, Any]]:
         theirs = baseline_rate(
             baseline(), replace(model.inputs, selection="uniform"), training, sizes
         )
+        for by_length in () if training else (False, True):
+            work = f"{name} in a plain loop, {'sorted by length' if by_length else 'unsorted'}"
+            ours = loop_rate(model, by_length)
+            yield {"work": work, "kit": ours, "baseline": theirs, "unit": "events/s"}
         for precision, peak in zip(PRECISIONS, peaks, strict=True):
             ours = kit_rate(model, precision, training)
             share = ours * flops * (3 if training else 1) / peak
             work = f"{name} {'training' if training else 'inference'}, {precision}"
-            note = f"{share:.0%} of {peak / 1e9:,.0f} GFLOP/s"
+            note = f"{share:.0%} of the limit, {ours / share:,.1f} at {peak / 1e9:,.0f} GFLOP/s"
             yield {"work": work, "kit": ours, "baseline": theirs, "unit": "events/s", "note": note}
+
+
+class Counter(TorchDispatchMode):
+    """Counts the operators that do work, and those that make the host wait for a GPU."""
+
+    operators = waits = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operators += not (func.is_view or "view" in func.__name__)
+        self.waits += func.__name__.startswith(("_local_scalar_dense", "nonzero"))
+        return func(*args, **(kwargs or {}))
+
+
+def operators() -> Iterator[dict[str, Any]]:
+    """A GPU takes some microseconds to launch each operator, however little it has to do."""
+    for name in ("sensor-transformer", *(name for name in kit.RECIPES if name.endswith("-small"))):
+        model = kit.build(name)
+        batch = kit.make_batch(sized_like_real(20), model.inputs, cap=32)
+        trainer = _trainer(model, model.settings, "float32")
+        trainer.step([batch], len(batch))  # the first also makes the optimiser's state
+        with torch.no_grad(), Counter() as forward:
+            model(batch.to(DEVICE))
+        with Counter() as backward:
+            trainer.backward([batch], len(batch))
+        with Counter() as step:
+            trainer.step([batch], len(batch))
+        update = step.operators - backward.operators
+        note = f"{backward.operators} to learn from it, {update} to update, {step.waits} waits"
+        yield {"work": name, "kit": forward.operators, "unit": "operators a batch", "note": note}
 
 
 @kit.register("sleeper")

@@ -13,11 +13,11 @@ IMPORTED_AT = time.time()  # for the command line, whose time limit counts from 
 __all__ = [
     "RECIPES", "Events", "GraphModel", "Inputs", "KitError", "Lab", "Model", "PulseBatch",
     "angular_error", "batches", "blend", "build", "bundle", "check", "compare", "convert",
-    "evaluate", "gather_weights", "grow", "import_code", "import_data", "line_fit", "load",
-    "load_ensemble", "make_batch", "open_data", "plots", "predict", "reconstruct", "register",
-    "register_features", "rna", "runs_folder", "save", "save_ensemble", "score", "shipped_weights",
-    "simulate", "simulate_events", "split", "submit", "to_angles", "to_vectors", "train",
-    "trained_models", "unit",
+    "evaluate", "gather_weights", "grow", "import_code", "import_data", "lessons", "line_fit",
+    "load", "load_ensemble", "make_batch", "open_data", "plots", "predict", "reconstruct",
+    "register", "register_features", "rna", "runs_folder", "save", "save_ensemble", "score",
+    "shipped_weights", "simulate", "simulate_events", "split", "submit", "to_angles", "to_vectors",
+    "train", "trained_models", "unit",
 ]  # fmt: skip
 _MODULES = {
     "bundling": ["bundle"],
@@ -50,7 +50,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:  # the same names, for editors and type checkers
-    from kit import plots, rna
+    from kit import lessons, plots, rna
     from kit.bundling import bundle
     from kit.data.batches import PulseBatch, batches, make_batch
     from kit.data.events import Events

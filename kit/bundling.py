@@ -30,22 +30,34 @@ ID = r"[A-Za-z0-9][A-Za-z0-9_-]*/([a-z0-9][a-z0-9-]*)"
 TRAVELLING = {
     "weights": ("*.safetensors", "ensemble.json", "*.md"),
     "weights/rna": ("*.safetensors", "ensemble.json", "*.md"),
-    "notebooks": ("*.ipynb",),
+    "notebooks": ("*.ipynb", "README.md"),
+    "docs": ("glossary.md",),
     "submission": ("*-metadata.json",),
 }
 
 
 @dataclass
 class Bundle:
-    """A bundle's folder. It prints the commands that upload and submit it."""
+    """A bundle's folder. It prints the next steps: to submit it, or to hand it out."""
 
     folder: Path
     dataset_id: str
     kernel_id: str
     warnings: list[str]
+    lessons: bool = False
 
     def __repr__(self) -> str:
         dataset, kernel = (shlex.quote(str(self.folder / name)) for name in ("dataset", "kernel"))
+        if self.lessons:
+            return "\n".join([
+                *self.warnings,
+                f"Wrote {self.folder}. Its README.md tells students how to start. Next:",
+                "  1. Run lesson 1 yourself, where your class will.",
+                "  2. For Colab or their own computers, give students the whole folder.",
+                f"  3. For Kaggle, also upload the kit: kaggle datasets create -p {dataset}",
+                f"     Then share the data set {self.dataset_id} with them.",
+                "The solutions are not in it. They are in the kit's notebooks/solutions.",
+            ])  # fmt: skip
         # A notebook pushed before its data is processed runs on the previous version, or on none.
         ready = f"kaggle datasets status {self.dataset_id} | grep -qi ready"
         running = f"kaggle kernels status {self.kernel_id} | grep -qiE 'queued|running'"
@@ -75,6 +87,7 @@ def bundle(
     """Write `folder/dataset` and `folder/kernel`. `attach` names more data sets to attach.
 
     The modules that hold the members' own classes are found; `code` adds any that they import.
+    `lessons` makes it a handout for a class, with `folder/lessons` and a README.
     """
     ensemble = load_ensemble(weights)
     if not ensemble.members:
@@ -96,9 +109,14 @@ def bundle(
         kit_wheel(dataset)
         torch_geometric_wheel(dataset)
         write_into(ensemble, dataset, default=weights is None)  # then an attached one may win
-        for file in [*modules, *(packaged("notebooks").glob("*.ipynb") if lessons else [])]:
+        for file in modules:
             shutil.copyfile(file, dataset / file.name)
+        if lessons:
+            _add_lessons(out)
         notebook = json.loads((packaged("notebooks") / run["code_file"]).read_bytes())
+        notebook["cells"] = [
+            c for c in notebook["cells"] if "lesson" not in c["metadata"].get("tags", [])
+        ]
         for cell in notebook["cells"]:
             if cell["cell_type"] == "code":
                 cell.update(outputs=[], execution_count=None)
@@ -107,7 +125,14 @@ def bundle(
     records = {m.name: m.model.card.get("validation", {}) for m in ensemble.members}
     weak = [name for name, r in records.items() if r.get("score", 0) >= r.get("line_fit", math.inf)]
     warnings = [f"WARNING: {name} was no better than the line fit in training." for name in weak]
-    return Bundle(as_path(folder), about["id"], run["id"], warnings)
+    return Bundle(as_path(folder), about["id"], run["id"], warnings, lessons)
+
+
+def _add_lessons(out: Path) -> None:
+    (out / "lessons").mkdir()
+    for file in [*packaged("notebooks").glob("*.ipynb"), packaged("docs") / "glossary.md"]:
+        shutil.copyfile(file, out / "lessons" / file.name)
+    shutil.copyfile(packaged("notebooks") / "README.md", out / "README.md")
 
 
 def _template(name: str, owner: str) -> dict[str, Any]:

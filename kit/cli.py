@@ -238,7 +238,7 @@ def bundle(
     folder: Path,
     owner: Annotated[str, Option(help="Your Kaggle user name.")],
     weights: Weights = None,
-    lessons: Annotated[bool, Option("--lessons", help="Also pack every lesson.")] = False,
+    lessons: Annotated[bool, Option("--lessons", help="Make a handout for a class.")] = False,
     attach: Annotated[list[str] | None, Option(help="A data set's OWNER/SLUG; repeatable.")] = None,
     code: Code = None,
 ) -> None:

@@ -82,7 +82,9 @@ def _in_space(figure: Any, one: Events, arrows: Mapping[str, np.ndarray]) -> Non
     space.set(xticks=ticks[0], yticks=ticks[1], zticks=ticks[2])
     space.grid(False)
     if named:
-        space.view_init(15, np.degrees(np.arctan2(way[1], way[0])) - 70)  # side on
+        # Nearly side on, but never along an axis, whose labels would then collide.
+        quarters, within = divmod(np.degrees(np.arctan2(way[1], way[0])) - 90, 90)
+        space.view_init(18, 90 * quarters + np.clip(within, 35, 55))
         space.legend(loc="upper left")
 
 

@@ -3,8 +3,12 @@
 #   jupytext:
 #     formats: ipynb,py:percent
 #     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
 #   kernelspec:
-#     display_name: Python 3
+#     display_name: Python 3 (ipykernel)
 #     language: python
 #     name: python3
 # ---
@@ -13,60 +17,64 @@
 # # 2. An event as a graph
 #
 # The line fit treats every pulse alike, after one hand-made test for noise. Could a network learn
-# by itself which pulses belong together? A **graph neural network** lets each pulse look at its
-# neighbours. We build its layer by hand, see why the loss is a plain distance, train it past the
-# line fit, and plug in a layer of our own.
+# by itself which pulses belong together? A **graph neural network** (GNN) lets each pulse look at
+# its neighbours. We build its layer, choose a loss, write a whole training loop, and train past the
+# line fit.
 
-# %% tags=["setup"]
-# Set-up: use the kit that is installed, or else install it offline from a bundle that is attached
-# (Kaggle), on Drive or uploaded (Colab), or beside this notebook. Nothing else is replaced.
-import importlib.util
+# %% _kg_hide-input=true cellView="form" jupyter={"source_hidden": true} tags=["setup"]
+# @title Set-up: find the kit, or install it offline from a bundle
 import os
 import subprocess
 import sys
+from importlib import invalidate_caches, util
 from pathlib import Path
 
 sys.path += [str(p) for p in (Path.cwd(), Path.cwd().parent) if (p / "kit/cli.py").exists()]
-if not importlib.util.find_spec("kit"):
-    places = [os.environ.get("KIT_INPUT", "/kaggle/input"), "/content", "."]
-    found = (
-        w for n in range(6) for p in places for w in Path(p).glob("*/" * n + "icecube_kit-*.whl")
-    )
-    if not (wheel := next(found, None)):
-        raise RuntimeError("Attach or upload the files that `kit bundle` wrote, or mount Drive.")
+places = [os.environ.get("KIT_INPUT", "/kaggle/input"), "/content", ".", "../dataset"]
+wheels = (w for n in range(6) for p in places for w in Path(p).glob("*/" * n + "icecube_kit-*.whl"))
+if not util.find_spec("kit") and (wheel := next(wheels, None)):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps"]
     subprocess.run([*pip, *wheel.parent.glob("*.whl")], check=True)
-    importlib.invalidate_caches()
+    invalidate_caches()
+if lacking := [n for n in ("kit", "matplotlib", "numba", "torch") if not util.find_spec(n)]:
+    raise RuntimeError(
+        f"This kernel ({sys.executable}) lacks {lacking[0]}. It may be the wrong one: start with "
+        "`make lab`. On Kaggle or Colab, attach or upload the files that `kit bundle` wrote."
+    )
 
 # %% tags=["parameters"]
 DATA = None  # a competition folder; None finds one, or else simulates events
-SIMULATED_EVENTS = 300_000  # how many to simulate in that case
+SIMULATED_EVENTS = 200_000  # how many to simulate in that case
 RECIPE = "dynedge-small"  # "dynedge" is the published size, for a GPU
-MINUTES = 1.5  # the longest that this run may train
-STEPS = None  # set it to spread one long schedule over several runs of this notebook
-NAME = RECIPE  # of the model's file; a run with other settings needs another name
+STEPS = 450  # of training, for the model that later lessons use
+MINUTES = None  # stops that training early; running the cell again carries on
+TRIAL_STEPS = 120  # for each run of an experiment
 EVENTS = 10_000  # held-out events to score on
-OWN_MINUTES = 0.5  # for the model that we write at the end
 
 # %%
 import copy
+from itertools import islice
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
+from torch import nn
 
 import kit
+from kit.lessons import expect, experiment, paired
 
 data = kit.open_data(DATA, SIMULATED_EVENTS)
 held_out = kit.split(data).report.read(data, EVENTS)
 data
 
 # %% [markdown]
+# `held_out` are events that no model will train on. We keep them for honest scores.
+#
 # ## From pulses to a graph
 #
-# A network receives a `PulseBatch`. Its `features` have a row for each pulse. We take the six that
-# the published networks use: x, y, z, time, charge and the auxiliary flag, each scaled to be near
-# 1.
+# A network receives a **batch**: a few events as one tensor of shape (events, pulses, features). A
+# pulse's **features** are the numbers that describe it. We take the six that the published networks
+# use: x, y, z, time, charge and the auxiliary flag, scaled to be small.
 
 # %%
 event = held_out[np.argmin(abs(held_out.counts - 90))]
@@ -75,9 +83,9 @@ x = batch.features[0]
 x.shape
 
 # %% [markdown]
-# Each pulse is a node, linked to the 8 pulses nearest to it in space. Real light makes tight knots
-# of short links, while a noise pulse has to reach far for its neighbours. That is a difference that
-# a network can use.
+# Each pulse is a *node*, with an *edge* from each of the 8 pulses nearest to it in space. Real
+# light makes tight knots of short edges, while a noise pulse has to reach far for its neighbours. A
+# network can use that difference.
 
 # %%
 from kit.models.graph import edge_index
@@ -88,8 +96,9 @@ kit.plots.graph(event, edges.numpy())
 # %% [markdown]
 # ## EdgeConv
 #
-# Along each edge goes a *message*: a small network's view of the pulse, $x_i$, and of how its
-# neighbour differs from it, $x_j - x_i$. Each pulse adds up the messages that it receives:
+# An **MLP** (multi-layer perceptron) is the plainest network: linear layers with a bend after each.
+# In the layer **EdgeConv**, an MLP turns each edge into a *message*. It sees the pulse, $x_i$, and
+# how the neighbour differs from it, $x_j - x_i$. Each pulse adds up the messages that it receives:
 #
 # $$x_i' = \sum_{j \in \text{neighbours}(i)} \mathrm{MLP}([x_i,\; x_j - x_i]).$$
 #
@@ -97,8 +106,8 @@ kit.plots.graph(event, edges.numpy())
 
 # %%
 torch.manual_seed(0)
-first, second, bend = torch.nn.Linear(12, 32), torch.nn.Linear(32, 16), torch.nn.LeakyReLU()
-mlp = torch.nn.Sequential(first, bend, second, bend)
+first, second = nn.Linear(12, 32), nn.Linear(32, 16)
+mlp = nn.Sequential(first, nn.LeakyReLU(), second, nn.LeakyReLU())
 
 j, i = edges
 messages = mlp(torch.cat([x[i], x[j] - x[i]], dim=1))
@@ -106,44 +115,34 @@ by_hand = torch.zeros(len(x), 16).index_add(0, i, messages)
 by_hand.shape
 
 # %% [markdown]
-# The torch-geometric library has this layer, and many others like it.
-
-# %%
-from torch_geometric.nn import EdgeConv
-
-library = EdgeConv(copy.deepcopy(mlp), aggr="add")
-library.nn.load_state_dict(mlp.state_dict())  # it starts from new weights; give it ours
-torch.allclose(library(x, edges), by_hand, atol=1e-5)
-
-# %% [markdown]
-# Both run the first linear layer once for every edge. But a linear layer splits:
+# Our code runs the first linear layer once for every edge. But a linear layer splits:
 # $A x_i + B (x_j - x_i) = (A - B) x_i + B x_j$. Each of those terms belongs to one *pulse*, so the
-# kit computes them once per pulse and only adds them per edge. The numbers are the same, for an
-# eighth of that layer's work.
+# kit computes them once per pulse and only adds them per edge. With our weights it gives our
+# numbers, for an eighth of that layer's work.
 
 # %%
-from kit.models import dynedge
+from kit.models.dynedge import EdgeConv
 from kit.models.layers import nearest_neighbours
 
-fast = dynedge.EdgeConv(6, 32, 16, "leaky_relu")
+fast = EdgeConv(6, 32, 16, "leaky_relu")
 fast.first.load_state_dict(first.state_dict())
 fast.second.load_state_dict(second.state_dict())
 neighbours = nearest_neighbours(batch.features[..., :3], batch.lengths, k=8)
 torch.allclose(fast(batch.features, neighbours, None)[0], by_hand, atol=1e-5)
 
 # %% [markdown]
-# **DynEdge** stacks such layers. After each it draws the graph anew from the layer's first three
-# outputs, so it *learns* what "near" should mean. At the end it takes the minimum, maximum and mean
-# over the pulses, and a last small network, the *head*, turns those into three numbers.
+# The network **DynEdge** stacks such layers. After each it draws the graph anew from the layer's
+# first three outputs. At the end it takes the minimum, maximum and mean over the pulses, and a last
+# MLP, the **head**, turns those into three numbers.
 #
-# ## Why the loss is a vector norm
+# ## The loss
 #
-# We could predict the two angles, but azimuths of 1 and 359 degrees are neighbours that look far
-# apart. So we predict a vector, and the loss is the distance from its tip to the true unit
-# vector's.
+# Training makes a **loss** small: one number that says how wrong the answers are. We could predict
+# the two angles, but azimuths of 1 and 359 degrees are neighbours that look far apart. So we
+# predict a vector. The loss is the distance from its tip to the tip of the true unit vector.
 #
 # Nothing forces the prediction to have length 1. Suppose that the model has the right direction for
-# some share of the events that look alike, and that the rest are hopeless. What length serves it
+# some share of the events that look alike, and that the rest are background. What length serves it
 # best?
 
 # %%
@@ -160,93 +159,226 @@ plt.legend()
 plt.show()
 
 # %% [markdown]
-# The dots mark the best length. It is 0 for pure guessing and grows towards 1 as the model gets
-# surer. So this loss teaches the model to report its **confidence** as a length, which lesson 6
-# relies on.
+# The dots mark the best length. It is 0 for pure guessing, and grows towards 1 as more events are
+# solvable. So this loss should teach a model to give its **confidence** as a length. We test that
+# below.
 #
-# ## Training
+# ## A training loop
 #
-# The model goes into the kit's runs folder, where lessons 6 and 7 find it. A checkpoint is written
-# every minute, so after a disconnect, running the cell again carries on. On Colab, mount Drive
-# first, and the runs folder will be there.
-#
-# The small recipes give each pulse some extra features, such as its place and time relative to the
-# event's centre. A large network works those out for itself, but not in minutes.
+# A **recipe** names a network, its features and its training settings; `kit.build` makes the
+# untrained network. Each **step** of training then does four things. It runs the network on a
+# batch, and computes the loss. `backward` finds the **gradient**, which says how each weight
+# changes the loss. Last, the **optimiser** moves each weight a little downhill.
+
 
 # %%
-out = kit.runs_folder() / f"{NAME}.safetensors"
-run = kit.train(RECIPE, data, out=out, minutes=MINUTES, steps=STEPS, resume=True, validations=5)
+def loss_of(model, batch):
+    return (model(batch) - batch.direction).norm(dim=1)
+
+
+def optimiser_for(model):
+    return torch.optim.AdamW(model.parameters(), lr=3e-3)
+
+
+untrained = kit.build("dynedge-small")
+stream = {"tokens": 2048, "seed": 0, "event_weight": lambda events: np.ones(len(events))}
+
+# %%
+model, history = copy.deepcopy(untrained), []
+optimiser = optimiser_for(model)
+for training_batch in islice(kit.batches(data, model.inputs, **stream), TRIAL_STEPS):
+    loss = loss_of(model, training_batch).mean()
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+    history.append(loss.item())
+print(f"{len(history)} steps; the last loss was {history[-1]:.3f}")
 
 # %% [markdown]
-# On the left is the loss on the events that it trains on. On the right is the score on events that
-# it never trains on, with the line fit's on the same events. If the left curve kept falling while
-# the right one rose, the model would be memorising. On simulated events the loss can exceed 1: the
-# kit skips three in four of the hopeless events, and counts each of the others four times.
+# `stream` asks for batches of up to 2,048 pulses, in a fixed order, with every event drawn once.
+# `kit.train` is the same loop with some extras, such as a falling learning rate and an average over
+# recent weights. With those switched off, it arrives at our weights.
+#
+# We call it through `experiment`, which names the model's file after all its settings. So you can
+# change anything and run a cell again. A new setting makes a new file, and an old one comes back at
+# once.
 
 # %%
-validation = kit.split(data).fit.read(data, run.model.card["validation"]["events"])
-kit.plots.curves([run], line_fit=kit.score(kit.line_fit(validation), validation.truth))
+ours = {"loss": loss_of, "optimizer": optimiser_for, "device": "cpu", "precision": "float32"}
+no_extras = {"schedule": lambda done: 1, "ema": 0, "clip": 1e9, "step_events": 1, "validations": 1}
+same = experiment(untrained, data, steps=TRIAL_STEPS, **stream, **ours, **no_extras)
+
+
+def largest_difference(one, other):
+    pairs = zip(one.parameters(), other.parameters(), strict=True)
+    return max((a - b).abs().max().item() for a, b in pairs)
+
+
+print(f"our weights moved by up to    {largest_difference(model, untrained):.6f}")
+print(f"they differ from the kit's by {largest_difference(model, same.model):.6f}")
 
 # %% [markdown]
-# Those events chose which checkpoint to keep, so the fair test is on yet other events. See how the
-# network moves events out of the broad hump, towards small errors.
+# ## Training in earnest
+#
+# Now we train with the recipe's own settings: larger steps, and an optimiser that learns faster.
+# With `share=True`, lessons 6 and 7 find the model. A **checkpoint** is written every minute, so
+# after a disconnect the cell carries on where it was. On Colab, mount Drive first.
 
 # %%
-vectors = kit.predict(run.model, held_out)
-kit.plots.errors({"line fit": kit.line_fit(held_out), NAME: vectors}, held_out.truth)
-plt.title(f"{len(held_out):,} held-out {'simulated' if data.simulated else 'competition'} events")
+run = experiment(
+    RECIPE, data, share=True, steps=STEPS, minutes=MINUTES, validations=5, validation_events=2000
+)
+
+# %% [markdown]
+# On the left is the loss on the events that it trains on. On the right is the score on other
+# events, called **validation** events, with the line fit's on the same ones. If the left curve kept
+# falling while the right one rose, the model would be memorising. Only the loss's trend matters
+# here. On simulated events its level is too high, because the kit saves time by skipping most of
+# the background.
+
+# %%
+kit.plots.curves([run], line_fit=run.model.card["validation"]["line_fit"])
+
+# %% [markdown]
+# The validation events chose which checkpoint to keep, so the fair test is on our held-out ones.
+# The network should beat the line fit by far more than the interval.
+
+
+# %%
+def errors(model):
+    return kit.angular_error(kit.predict(model, held_out), held_out.truth)
+
+
+vectors = kit.predict(run, held_out)
+error = kit.angular_error(vectors, held_out.truth)
+paired({"line fit": kit.angular_error(kit.line_fit(held_out), held_out.truth), RECIPE: error}, data)
+
+# %% [markdown]
+# Has it learnt to give its confidence? We sort the events into five groups by the length of their
+# vector.
+
+# %%
+length = np.linalg.norm(vectors, axis=1)
+groups = np.array_split(length.argsort(), 5)
+means, middles = [error[rows].mean() for rows in groups], [length[rows].mean() for rows in groups]
+intervals = [1.96 * error[rows].std() / np.sqrt(len(rows)) for rows in groups]
+plt.errorbar(middles, means, intervals, marker="o", capsize=3, label=RECIPE)
+plt.axhline(np.pi / 2, color="k", linestyle=":", label="guessing")
+plt.gca().set(xlabel="mean length of the vectors", ylabel="mean error (rad)", ylim=(0, 1.7))
+plt.legend()
 plt.show()
 
 # %% [markdown]
-# And has it learnt to report its confidence? We sort the events by the length of their vector.
-
-# %%
-by_length = np.argsort(np.linalg.norm(vectors, axis=1))
-for name, rows in zip(["shortest", "middle", "longest"], np.array_split(by_length, 3), strict=True):
-    print(f"{name:>8} third: {kit.score(vectors[rows], held_out.truth[rows]):.3f} rad")
-
-# %% [markdown]
-# ## Your own layer
+# The shortest vectors are little better than guesses, and the longest are by far the best. So the
+# length does rank the events. It is no error bar, though: lesson 9 makes one.
 #
-# `kit.GraphModel` takes any torch-geometric layer. Here is one in which each pulse learns how much
-# attention to pay to each neighbour. The class goes into a module, because a model file holds only
-# numbers and a name: whoever loads it later needs the code too.
+# ## What are the extra features worth?
+#
+# The small recipe gives each pulse 16 more features, such as its place and time relative to the
+# event's centre. We take them away in a short run. A second control differs only in its **seed**,
+# the number that fixes the random start and the order of the batches. It shows how far two runs
+# differ by luck alone, which the interval does not cover.
 
 # %%
-module = out.with_name("my_gnn.py")
-
-# %%
-# %%writefile "{module}"
-from torch_geometric.nn import TransformerConv
-
-import kit
-
-
-@kit.register("my-gnn")
-class MyGNN(kit.GraphModel):
-    def make_layer(self, width):
-        return TransformerConv(width, width)
-
+trial = {"steps": TRIAL_STEPS, "validations": 1}
+changes = {
+    "22 features": {},
+    "22 features, another seed": {"seed": 1},
+    "6 features": {"features": "published"},
+}
+trials = {name: errors(experiment(RECIPE, data, **trial, **own)) for name, own in changes.items()}
+paired(trials, data)
 
 # %% [markdown]
-# Its name now works as a recipe. The model trains, saves, blends and submits like the kit's own.
-
-# %%
-kit.import_code(module)
-sizes = {"layers": 2, "width": 32, "neighbours": 4, "validations": 3}
-own_file = module.with_name("my-gnn.safetensors")
-own = kit.train("my-gnn", data, out=own_file, minutes=OWN_MINUTES, resume=True, **sizes)
-
-# %% [markdown]
+# With six features the model is far behind, by much more than the two seeds differ. In so short a
+# run it cannot work the others out for itself. The published networks do, but they train for days.
+#
+# Your numbers may differ from the saved ones by about as much as the two seeds do. The steps and
+# the events are the same for everyone, but processors round differently.
+#
 # ## What we learnt
 #
 # - A graph layer sums learnt messages from each pulse's neighbours.
-# - Splitting a linear layer moves its work from edges to pulses, and changes no number.
-# - Under the vector-norm loss, the prediction's length becomes its confidence.
+# - A training step is a loss, its gradient, and a small move of the weights.
+# - When the loss is a distance, longer vectors are better answers.
+# - A difference must beat both its interval and the gap between two seeds.
 #
-# ## Things to try
+# ## Exercises
 #
-# 1. Pass `layers=4` or `neighbours=8` to `kit.train`, under a new `NAME`. In equal *time*, does the
-#    larger model win? `kit.compare` puts runs side by side.
-# 2. Pass `features="published"`. How much of a head start do the extra features give?
-# 3. Replace `TransformerConv` by `SAGEConv`, and change the name `my-gnn` too.
+# ### Exercise 1: the strongest message
+#
+# The first EdgeConv took the *maximum* of a pulse's messages, and not their sum. Write that. Every
+# pulse here has 8 edges, and `messages[i == 0]` are those of pulse 0. The check uses
+# torch-geometric, a library of graph layers.
+
+
+# %% tags=["exercise"]
+def strongest(messages, i, pulses):
+    """(edges, width) -> (pulses, width): for each pulse, the maximum over its messages."""
+    ...
+
+
+# %% tags=["check"]
+from torch_geometric.utils import scatter
+
+solved = expect(
+    strongest(messages, i, len(x)), scatter(messages, i, reduce="max"), "Try amax(dim=0)."
+)
+
+# %% [markdown]
+# ### Exercise 2: a loss that ignores the length
+#
+# Write the loss $1 - \cos\theta$, where $\theta$ is the angle between the prediction and the label.
+# The check trains with it. Does the score change? Does the length still rank the events?
+
+
+# %% tags=["exercise"]
+def cosine_loss(vectors, truth):
+    """(events, 3) and (events, 3) -> (events,). Only `truth` has length 1."""
+    ...
+
+
+# %% tags=["check"]
+toy = torch.tensor([[0.0, 0, 5], [2, 0, 0], [0, 3, -4]])
+if expect(cosine_loss(toy, torch.tensor([[0.0, 0, 1]] * 3)), [0, 1, 1.8], "Divide by the length."):
+    cosine = experiment(RECIPE, data, loss=lambda m, b: cosine_loss(m(b), b.direction), **trial)
+    found = kit.predict(cosine, held_out)
+    own = kit.angular_error(found, held_out.truth)
+    display(paired({"distance": trials["22 features"], "cosine": own}, data))
+    groups = np.array_split(np.linalg.norm(found, axis=1).argsort(), 5)
+    print("scores from short vectors to long:", *(f"{own[rows].mean():.2f}" for rows in groups))
+
+# %% [markdown]
+# ### Exercise 3: a layer of your own
+#
+# `kit.GraphModel` takes any torch-geometric layer. Return one that maps `width` features to
+# `width`, such as `SAGEConv` or `TransformerConv` from `torch_geometric.nn`. The check trains it.
+# Then try another.
+
+
+# %% tags=["exercise"]
+def my_layer(width): ...
+
+
+# %% tags=["check"]
+@kit.register("my-gnn")
+class MyGNN(kit.GraphModel):
+    def make_layer(self, width):
+        return my_layer(width)
+
+
+layer = my_layer(6)
+if expect(None if layer is None else layer(x, edges).shape, x.shape, "Keep the width."):
+    mine = experiment("my-gnn", data, layers=2, width=32, neighbours=4, **trial)
+    display(paired({"EdgeConv": trials["22 features"], "yours": errors(mine)}, data))
+
+# %% [markdown]
+# ## Sources
+#
+# - Wang and others, *Dynamic Graph CNN for Learning on Point Clouds*,
+#   [arXiv:1801.07829](https://arxiv.org/abs/1801.07829): EdgeConv.
+# - IceCube Collaboration, *Graph Neural Networks for Low-Energy Event Classification &
+#   Reconstruction in IceCube*, [arXiv:2209.03042](https://arxiv.org/abs/2209.03042): DynEdge.
+# - SolverWorld, *12th Place Solution Details*, among the [competition's
+#   write-ups](https://www.kaggle.com/competitions/icecube-neutrinos-in-deep-ice/discussion): the
+#   distance as a loss.

@@ -3,8 +3,12 @@
 #   jupytext:
 #     formats: ipynb,py:percent
 #     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
 #   kernelspec:
-#     display_name: Python 3
+#     display_name: Python 3 (ipykernel)
 #     language: python
 #     name: python3
 # ---
@@ -12,64 +16,101 @@
 # %% [markdown]
 # # 3. An event as a sequence
 #
-# Pulses arrive one after another, like words in a sentence. An **LSTM** reads such a sequence a
-# step at a time and keeps a running memory of it. The difficulty is that events have anything from
-# thirty to a hundred thousand pulses, while a batch must be a rectangle. How do we make one
-# cheaply, and without changing the answers?
+# Pulses arrive one after another, like words in a sentence. An **LSTM** (long short-term memory)
+# reads such a sequence one step at a time, and keeps a running memory of it. We build one. Then we
+# meet the difficulty of all sequences: events have anything from thirty to a hundred thousand
+# pulses, while a batch must be a rectangle.
 
-# %% tags=["setup"]
-# Set-up: use the kit that is installed, or else install it offline from a bundle that is attached
-# (Kaggle), on Drive or uploaded (Colab), or beside this notebook. Nothing else is replaced.
-import importlib.util
+# %% _kg_hide-input=true cellView="form" jupyter={"source_hidden": true} tags=["setup"]
+# @title Set-up: find the kit, or install it offline from a bundle
 import os
 import subprocess
 import sys
+from importlib import invalidate_caches, util
 from pathlib import Path
 
 sys.path += [str(p) for p in (Path.cwd(), Path.cwd().parent) if (p / "kit/cli.py").exists()]
-if not importlib.util.find_spec("kit"):
-    places = [os.environ.get("KIT_INPUT", "/kaggle/input"), "/content", "."]
-    found = (
-        w for n in range(6) for p in places for w in Path(p).glob("*/" * n + "icecube_kit-*.whl")
-    )
-    if not (wheel := next(found, None)):
-        raise RuntimeError("Attach or upload the files that `kit bundle` wrote, or mount Drive.")
+places = [os.environ.get("KIT_INPUT", "/kaggle/input"), "/content", ".", "../dataset"]
+wheels = (w for n in range(6) for p in places for w in Path(p).glob("*/" * n + "icecube_kit-*.whl"))
+if not util.find_spec("kit") and (wheel := next(wheels, None)):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps"]
     subprocess.run([*pip, *wheel.parent.glob("*.whl")], check=True)
-    importlib.invalidate_caches()
+    invalidate_caches()
+if lacking := [n for n in ("kit", "matplotlib", "numba", "torch") if not util.find_spec(n)]:
+    raise RuntimeError(
+        f"This kernel ({sys.executable}) lacks {lacking[0]}. It may be the wrong one: start with "
+        "`make lab`. On Kaggle or Colab, attach or upload the files that `kit bundle` wrote."
+    )
 
 # %% tags=["parameters"]
 DATA = None  # a competition folder; None finds one, or else simulates events
-SIMULATED_EVENTS = 300_000  # how many to simulate in that case
+SIMULATED_EVENTS = 200_000  # how many to simulate in that case
 RECIPE = "lstm-small"  # "lstm" is the published size, for a GPU
-MINUTES = 2.5  # the longest that this run may train
-STEPS = None  # set it to spread one long schedule over several runs of this notebook
-NAME = RECIPE  # of the model's file; a run with other settings needs another name
+STEPS = 350  # of training, for the model that later lessons use
+MINUTES = None  # stops that training early; running the cell again carries on
+TRIAL_STEPS = 150  # for each run of an experiment
 EVENTS = 10_000  # held-out events to score on
 
 # %%
 import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
 import torch
+from torch import nn
 
 import kit
+from kit.lessons import expect, experiment, paired
 
 data = kit.open_data(DATA, SIMULATED_EVENTS)
 held_out = kit.split(data).report.read(data, EVENTS)
 data
 
 # %% [markdown]
+# ## The LSTM cell
+#
+# The LSTM carries two vectors from pulse to pulse: its memory $c$ and its output $h$. From the new
+# pulse and the last output, a linear layer makes a candidate for the memory, and three **gates**. A
+# gate is a vector of numbers from 0 (shut) to 1 (open).
+#
+# - The *forget gate* says how much of the old memory stays.
+# - The *input gate* says how much of the candidate is added.
+# - The *output gate* says how much of the memory is shown.
+#
+# So the network can learn to shut the input gate on a noise pulse, and to carry its memory past it
+# unchanged.
+
+# %%
+torch.manual_seed(0)
+lstm, pulses = nn.LSTM(6, 8, batch_first=True), torch.randn(1, 5, 6)
+
+
+def cell(pulse, h, c):
+    mixed = lstm.weight_ih_l0 @ pulse + lstm.weight_hh_l0 @ h + lstm.bias_ih_l0 + lstm.bias_hh_l0
+    input_gate, forget_gate, candidate, output_gate = mixed.chunk(4)
+    c = forget_gate.sigmoid() * c + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * c.tanh(), c
+
+
+# %% [markdown]
+# The same cell, with the same weights, reads every pulse. Our loop gives the numbers of PyTorch's
+# layer, which is the one that the kit uses.
+
+# %%
+h, c, outputs = torch.zeros(8), torch.zeros(8), []
+for pulse in pulses[0]:
+    h, c = cell(pulse, h, c)
+    outputs.append(h)
+torch.allclose(torch.stack(outputs), lstm(pulses)[0][0], atol=1e-6)
+
+# %% [markdown]
 # ## What padding costs
 #
 # The simple way to a rectangle is to cut every event at some **cap**, and to fill shorter ones with
-# zeros. The network then computes on the zeros too. Padding only to each batch's longest event
-# helps less than one would hope, since most batches hold one long event. Sorting by length first
-# puts like with like.
+# zeros, called **padding**. The network then computes on the zeros too. Padding only to each
+# batch's longest event helps less than one would hope, since most batches hold one long event.
+# Sorting by length first puts like with like.
 
 # %%
-cap = 384
-lengths = np.minimum(held_out.counts, cap)
+lengths = np.minimum(held_out.counts, 384)
 
 
 def work(batches):
@@ -77,44 +118,31 @@ def work(batches):
 
 
 pieces = max(len(lengths) // 64, 1)
-print(f"padded to the cap      {cap / lengths.mean():.2f} times the real pulses")
+print(f"padded to the cap      {384 / lengths.mean():.2f} times the real pulses")
 print(f"to the batch's longest {work(np.array_split(lengths, pieces)):.2f}")
 print(f"sorted by length first {work(np.array_split(np.sort(lengths), pieces)):.2f}")
 
 # %% [markdown]
-# The kit does the last, for every model, and afterwards puts the answers back in order. It also
-# fills each batch up to a budget of *pulses*, not of events, so that all batches need about equal
-# memory.
-
-# %%
-from kit.data.batches import length_sorted_batches
-
-batches = [lengths[rows] for rows in length_sorted_batches(lengths, tokens=4096)]
-print(
-    f"kit: {work(batches):.2f}, with {min(map(len, batches))} to {len(batches[0])} events a batch"
-)
-
-# %% [markdown]
+# The kit sorts for every model, and afterwards puts the answers back in order. It fills each batch
+# up to a number of *pulses*, not of events, so that all batches need about equal memory.
+#
 # ## Padding can also change the answer
 #
-# We want each pulse to know both what came before it and what came after, so one LSTM reads
-# forwards and another backwards. Watch what happens to the first pulse's output when we add zeros
-# at the end.
+# We want each pulse to know what came before it and what came after, so one LSTM reads forwards and
+# another backwards. Watch how far the outputs for our five pulses change when we add zeros at the
+# end.
 
 # %%
-torch.manual_seed(0)
-pulses = torch.randn(1, 5, 6)
 padded = torch.cat([pulses, torch.zeros(1, 20, 6)], dim=1)
-
-stock = torch.nn.LSTM(6, 8, batch_first=True, bidirectional=True)
-change = stock(padded)[0][:, :5] - stock(pulses)[0]
-print(f"forwards {change[..., :8].abs().max():.4f}   backwards {change[..., 8:].abs().max():.4f}")
+stock = nn.LSTM(6, 8, batch_first=True, bidirectional=True)
+change = (stock(padded)[0][:, :5] - stock(pulses)[0]).abs()
+print(f"forwards {change[..., :8].max():.4f}   backwards {change[..., 8:].max():.4f}")
 
 # %% [markdown]
-# The backward reader starts in the padding, and its memory is already changed when it reaches the
-# real pulses. An event's answer would depend on which events share its batch. The cure is to
-# reverse only the real pulses, leave the zeros at the end, read *forwards*, and reverse the outputs
-# again. The kit's layer does that for a whole batch at once.
+# The backward reader starts in the padding, so its memory has changed before it reaches a real
+# pulse. An event's answer would depend on which events share its batch. The cure is to reverse only
+# the real pulses, read them forwards, and reverse the outputs again. The kit's layer does that, so
+# the padding changes nothing.
 
 # %%
 from kit.models.lstm import BothWays
@@ -130,79 +158,90 @@ torch.allclose(layer(padded, batch)[:, :5], by_hand, atol=1e-6)
 # %% [markdown]
 # ## Which pulses to keep
 #
-# An event over the cap must lose some. Keeping the first ones, or the brightest, shows the network
-# only part of the event. SolverWorld, whose 12th place this lesson follows, found that a **uniform
-# random sample**, kept in time order, beat every such ranking. Compare the two on a bright event:
-# the first pulses cover only its start, and the random ones all of it.
+# An event over the cap must lose some pulses. Here are three ways to choose 32 of them, on one
+# event. A uniform random sample covers the whole event, noise and all. The earliest pulses are some
+# noise, and then the start of the track. The third way takes the auxiliary pulses only if there is
+# room.
 
 # %%
 from kit.data.batches import sample_pulses
 
-event = held_out[np.argmin(abs(held_out.counts - 400))]
+selections = ["uniform", "earliest", "non-auxiliary-first"]
+event = held_out[np.argmin(abs(held_out.counts - 130))]
 frame = event.to_frame()
-sampled = frame.iloc[sample_pulses(event, np.array([0]), cap=64)[0]]
 
-_, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
-for ax, title, kept in zip(
-    axes, ["the first 64", "64 at random"], [frame[:64], sampled], strict=True
-):
-    ax.scatter(frame.time / 1000, frame.z, s=8, color="0.75")
-    ax.scatter(kept.time / 1000, kept.z, s=14)
-    ax.set(title=title, xlabel="time (µs)", ylabel="z (m)")
+_, axes = plt.subplots(1, 3, figsize=(11, 3.4), sharey=True, layout="constrained")
+for ax, selection in zip(axes, selections, strict=True):
+    kept = frame.iloc[sample_pulses(event, np.array([0]), 32, selection)[0]]
+    ax.scatter(frame.time / 1000, frame.z, s=8, color="0.75", label="dropped")
+    ax.scatter(kept.time / 1000, kept.z, s=14, label="kept")
+    ax.set(title=selection, xlabel="time (µs)")
+axes[0].set(ylabel="z (m)")
+axes[2].legend(loc="center left", bbox_to_anchor=(1, 0.5))
+plt.show()
 
 # %% [markdown]
-# ## Training
-#
-# The network has one output for each pulse, and must sum them up in one answer. We let it learn a
-# weight for each pulse, which is called **attention**, and take the weighted mean.
-#
-# The model goes into the kit's runs folder, where lessons 6 and 7 find it. A checkpoint is written
-# every minute, so after a disconnect, running the cell again carries on. On Colab, mount Drive
-# first, and the runs folder will be there.
+# SolverWorld, whose 12th place this lesson follows, found that a uniform sample beat every ranking
+# that he tried. His caps were 128 pulses and more. Does that hold at a cap of 32, with a short
+# training? The uniform sample is our control.
+
 
 # %%
-out = kit.runs_folder() / f"{NAME}.safetensors"
-choices = {"attention": True, "selection": "uniform"}
-run = kit.train(RECIPE, data, out=out, minutes=MINUTES, steps=STEPS, resume=True, **choices)
+def errors(model, events=held_out, **options):
+    return kit.angular_error(kit.predict(model, events, **options), events.truth)
+
+
+trial = {"steps": TRIAL_STEPS, "pulses": 32, "max_pulses": 32, "validations": 1}
+trials = {name: experiment(RECIPE, data, selection=name, **trial) for name in selections}
+paired({name: errors(run) for name, run in trials.items()}, data)
 
 # %% [markdown]
-# The held-out score, on the right, should lie below the dashed line fit from early on, and level
-# off as the learning rate falls to zero.
-
-# %%
-validation = kit.split(data).fit.read(data, run.model.card["validation"]["events"])
-kit.plots.curves([run], line_fit=kit.score(kit.line_fit(validation), validation.truth))
-
-# %% [markdown]
+# Here it does not hold: both rankings are better. A typical event has about 65 pulses, and two
+# thirds of them are auxiliary. So a uniform 32 throws away half of the real light. At a cap of 128,
+# nearly nine events in ten would lose nothing at all. A finding belongs to the conditions under
+# which it was made.
+#
 # ## What four draws buy
 #
-# A random sample can be drawn again. Each draw gives a slightly different vector, and their mean is
-# better than any one. Only events over the cap need further draws, so the higher the cap, the less
-# they cost and the less they buy.
+# A random sample can be drawn again. Each **draw** gives a slightly different vector, and we can
+# average them. We try that with the uniform model, against a single draw.
 
 # %%
-model, rows = run.model, []
-for cap in [model.inputs.max_pulses // 4, model.inputs.max_pulses // 2, model.inputs.max_pulses]:
-    one, four = (
-        kit.score(kit.predict(model, held_out, draws, pulses=cap), held_out.truth)
-        for draws in (1, 4)
-    )
-    rows.append([cap, (held_out.counts > cap).mean(), one, four, one - four])
-print(f"On {data} the line fit scores {kit.score(kit.line_fit(held_out), held_out.truth):.4f}.")
-pd.DataFrame(rows, columns=["cap", "share over it", "1 draw", "4 draws", "gain"]).round(4)
+over_cap = held_out[held_out.counts > 32][: EVENTS // 2]
+draws = {"1 draw": 1, "4 draws": 4}
+paired({name: errors(trials["uniform"], over_cap, draws=n) for name, n in draws.items()}, data)
 
 # %% [markdown]
-# ## Where it looks
+# Four draws win back part of what the cap lost, for four times the work. (This table is on the
+# events over the cap alone.) An event under the cap needs only one draw, so with a high cap the
+# extra draws cost little and buy little.
 #
-# Here are the attention weights on an event that the model is sure about. Nobody told it which
-# pulses matter. Large, dark markers carry the answer; but by then each has read the whole event, so
-# a heavy pulse is where the summary is *collected*, not necessarily where the evidence lies.
+# ## Training
+#
+# The network has one output for each pulse, and must sum them up in one answer. That is called
+# **pooling**. We let it learn a weight for each pulse, and take the weighted mean. The recipe takes
+# non-auxiliary pulses first, up to 64 in training and 128 afterwards.
 
 # %%
-fits = (held_out.counts <= model.inputs.pulses) * np.linalg.norm(
-    kit.predict(model, held_out), axis=1
-)
-event = held_out[np.argmax(fits)]
+checks = {"validations": 5, "validation_events": 2000}
+run = experiment(RECIPE, data, share=True, steps=STEPS, minutes=MINUTES, attention=True, **checks)
+
+# %%
+line_fit = kit.angular_error(kit.line_fit(held_out), held_out.truth)
+vectors = kit.predict(run, held_out)
+paired({"line fit": line_fit, RECIPE: kit.angular_error(vectors, held_out.truth)}, data)
+
+# %% [markdown]
+# It beats the line fit too. Here are its pooling weights on the small event that it is surest of.
+# Large, dark markers count the most, and the auxiliary pulses count for next to nothing. By then
+# each output has read the whole event, so a heavy pulse is where the answer is *collected*, and not
+# always where the evidence lies.
+
+# %%
+model = run.model
+event = held_out[
+    np.argmax((held_out.counts <= model.inputs.pulses) * np.linalg.norm(vectors, axis=1))
+]
 batch = kit.make_batch(event, model.inputs)
 with torch.no_grad():
     weights = model.attention_weights(model.states(batch), batch)[0].numpy()
@@ -211,14 +250,60 @@ kit.plots.attention(event, weights)
 # %% [markdown]
 # ## What we learnt
 #
+# - An LSTM's gates decide what its memory keeps, takes in and shows.
 # - Sorting by length removes nearly all the work on padding.
-# - Padding leaks into a backward LSTM unless each event is reversed within its own length.
-# - Random samples make a cap cheap, and averaging a few wins back part of what it lost.
+# - Padding leaks into a backward LSTM, unless each event is reversed within its own length.
+# - Under a tight cap, a ranking beats a random sample. Averaging several draws helps too.
 #
-# ## Things to try
+# ## Exercises
 #
-# 1. Set `"attention": False` under a new `NAME`, and stop before the last figure. The model then
-#    takes the mean and maximum over the pulses. Which is better?
-# 2. Try `"selection": "non-auxiliary-first"`, which spends the cap on the likely signal.
-# 3. Score only the events over the cap, with 1, 2, 4, 8 and 16 draws. Where does the gain level
-#    off?
+# ### Exercise 1: a mean that ignores padding
+#
+# The simplest pooling is the mean over the pulses. But an LSTM's outputs in the padding are not
+# zero, and must not count. Write the mean over each event's real pulses.
+
+
+# %% tags=["exercise"]
+def masked_mean(states, lengths):
+    """(events, pulses, width) and (events,) -> (events, width)."""
+    ...
+
+
+# %% tags=["check"]
+states, real = torch.randn(2, 4, 3), torch.tensor([4, 2])
+wanted = torch.stack([states[0].mean(dim=0), states[1, :2].mean(dim=0)])
+solved = expect(
+    masked_mean(states, real), wanted, "torch.arange(4) < lengths[:, None] marks real pulses."
+)
+
+# %% [markdown]
+# ### Exercise 2: a ranking of your own
+#
+# Write a selection that keeps the pulses with the most charge, still in time order. The check
+# counts how much of the real light it keeps, beside two of the selections above.
+
+
+# %% tags=["exercise"]
+def brightest(charge, cap):
+    """The positions of the `cap` largest charges, in rising order of position."""
+    ...
+
+
+# %% tags=["check"]
+if expect(brightest(np.array([1.0, 9, 2, 7, 0.5, 8]), 3), [1, 3, 5], "np.argsort, then np.sort."):
+    some, shares = over_cap[:300], {"brightest": [], "uniform": [], "non-auxiliary-first": []}
+    for one in (some[n] for n in range(len(some))):
+        kept = {name: sample_pulses(one, np.array([0]), 32, name)[0] for name in list(shares)[1:]}
+        for name, rows in (kept | {"brightest": brightest(one.charge, 32)}).items():
+            shares[name].append((~one.auxiliary[rows]).sum() / (~one.auxiliary).sum())
+    for name, values in shares.items():
+        print(f"{name} keeps {np.mean(values):.0%} of an event's non-auxiliary pulses")
+
+# %% [markdown]
+# ## Sources
+#
+# - Hochreiter and Schmidhuber, *Long Short-Term Memory*, Neural Computation 9 (1997). The equations
+#   here are those of PyTorch's `nn.LSTM`.
+# - SolverWorld, *12th Place Solution Details*, among the [competition's
+#   write-ups](https://www.kaggle.com/competitions/icecube-neutrinos-in-deep-ice/discussion): the
+#   network, the random sample and the four draws.

@@ -3,55 +3,60 @@
 #   jupytext:
 #     formats: ipynb,py:percent
 #     notebook_metadata_filter: -jupytext.text_representation.jupytext_version
+#     text_representation:
+#       extension: .py
+#       format_name: percent
+#       format_version: '1.3'
 #   kernelspec:
-#     display_name: Python 3
+#     display_name: Python 3 (ipykernel)
 #     language: python
 #     name: python3
 # ---
 
 # %% [markdown]
-# # 5. Growing a trained model
+# # 5. Growing a trained network
 #
-# You have trained a network for a week, and now suspect that it is too small. Must you start again?
-# Team QuData reached 11th place without doing so. They grew one DynEdge in four steps, and each
-# step kept what the last had learnt. We repeat their steps in miniature, and measure each one.
+# You have trained a network for days, and now suspect that it is too small. Must you start again?
+# Team QuData reached 11th place without doing so: they grew one DynEdge in four stages, and each
+# stage kept what the last had learnt. We see how that is done. Then we ask whether it beats the two
+# obvious alternatives, training on and starting again.
 
-# %% tags=["setup"]
-# Set-up: use the kit that is installed, or else install it offline from a bundle that is attached
-# (Kaggle), on Drive or uploaded (Colab), or beside this notebook. Nothing else is replaced.
-import importlib.util
+# %% _kg_hide-input=true cellView="form" jupyter={"source_hidden": true} tags=["setup"]
+# @title Set-up: find the kit, or install it offline from a bundle
 import os
 import subprocess
 import sys
+from importlib import invalidate_caches, util
 from pathlib import Path
 
 sys.path += [str(p) for p in (Path.cwd(), Path.cwd().parent) if (p / "kit/cli.py").exists()]
-if not importlib.util.find_spec("kit"):
-    places = [os.environ.get("KIT_INPUT", "/kaggle/input"), "/content", "."]
-    found = (
-        w for n in range(6) for p in places for w in Path(p).glob("*/" * n + "icecube_kit-*.whl")
-    )
-    if not (wheel := next(found, None)):
-        raise RuntimeError("Attach or upload the files that `kit bundle` wrote, or mount Drive.")
+places = [os.environ.get("KIT_INPUT", "/kaggle/input"), "/content", ".", "../dataset"]
+wheels = (w for n in range(6) for p in places for w in Path(p).glob("*/" * n + "icecube_kit-*.whl"))
+if not util.find_spec("kit") and (wheel := next(wheels, None)):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-index", "--no-deps"]
     subprocess.run([*pip, *wheel.parent.glob("*.whl")], check=True)
-    importlib.invalidate_caches()
+    invalidate_caches()
+if lacking := [n for n in ("kit", "matplotlib", "numba", "torch") if not util.find_spec(n)]:
+    raise RuntimeError(
+        f"This kernel ({sys.executable}) lacks {lacking[0]}. It may be the wrong one: start with "
+        "`make lab`. On Kaggle or Colab, attach or upload the files that `kit bundle` wrote."
+    )
 
 # %% tags=["parameters"]
 DATA = None  # a competition folder; None finds one, or else simulates events
-SIMULATED_EVENTS = 300_000  # how many to simulate in that case
+SIMULATED_EVENTS = 200_000  # how many to simulate in that case
 RECIPE = "dynedge-small"  # "dynedge" is the published size, for a GPU
-MINUTES = 0.6  # for the first model, and again for each of the four steps
-NAME = RECIPE  # of the folder for this chain; a run with other settings needs another name
+STEPS = 250  # for the parent, and as many again for what follows it
+TRIAL_STEPS = 30  # for fine-tuning the shipped weights
 EVENTS = 10_000  # held-out events to score on
 
 # %%
 import matplotlib.pyplot as plt
-import numpy as np
-import pandas as pd
 import torch
+from torch import nn
 
 import kit
+from kit.lessons import expect, experiment, paired
 
 data = kit.open_data(DATA, SIMULATED_EVENTS)
 held_out = kit.split(data).report.read(data, EVENTS)
@@ -66,8 +71,8 @@ data
 # %%
 torch.manual_seed(0)
 x = torch.randn(100, 3)
-old = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
-new = torch.nn.Sequential(torch.nn.Linear(3, 6), torch.nn.ReLU(), torch.nn.Linear(6, 2))
+old = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2))
+new = nn.Sequential(nn.Linear(3, 6), nn.ReLU(), nn.Linear(6, 2))
 
 with torch.no_grad():
     new[0].weight[:4], new[0].bias[:4] = old[0].weight, old[0].bias
@@ -76,8 +81,8 @@ print(f"largest change in the output: {(new(x) - old(x)).abs().max():.4f}")
 
 # %% [markdown]
 # The fix is to set the weights that lead *out of* the new units to zero. The new units then compute
-# something, but nobody listens yet. The weights *into* them must stay random: if both were zero,
-# neither would ever get a gradient.
+# something, but nothing listens to them yet. The weights *into* them must stay random: if both were
+# zero, neither would ever get a gradient.
 
 # %%
 with torch.no_grad():
@@ -85,120 +90,153 @@ with torch.no_grad():
 print(f"largest change in the output: {(new(x) - old(x)).abs().max():.4f}")
 
 # %% [markdown]
-# ## The parent
+# ## A parent that is too small
 #
-# First we need something to grow.
+# Our **parent** has a single graph layer, and a narrow layer after it. For speed, it reads only
+# each sensor's first pulse.
 
 # %%
-folder = kit.runs_folder() / "growth" / NAME
-common = {"minutes": MINUTES, "resume": True, "validations": 4, "quiet": True}
-parent = kit.train(RECIPE, data, out=folder / "0-parent.safetensors", **common)
+small, large = {"layers": 1, "post_hidden": 16}, {"layers": 2, "post_hidden": 96}
+common = {"selection": "first-light", "validations": 4, "validation_events": 2000}
+parent = experiment(RECIPE, data, steps=STEPS, **small, **common)
 parent
 
 # %% [markdown]
-# `kit.grow` applies the same trick to a whole model. In DynEdge, every layer's output goes into one
-# shared layer near the end, so a new graph layer is just more inputs to that one, at zero weight.
+# `kit.grow` applies our trick to a whole model. In DynEdge, every graph layer's output goes into
+# one shared layer near the end. So a new graph layer is just more inputs to that one, at zero
+# weight. The child starts with its parent's answers.
 
 # %%
-sizes = parent.model.arguments
-child, growth = kit.grow(parent.model, layers=sizes["layers"] + 1)
+child, growth = kit.grow(parent.model, **large)
 print(growth)
 
 before, after = (kit.predict(m, held_out[:500], precision="float32") for m in (parent.model, child))
-print(f"largest change in a prediction: {abs(after - before).max():.6f}")
+print(f"largest change in a prediction: {abs(after - before).max():.4f}")
 
 # %% [markdown]
-# ## Four steps
+# ## Four ways to go on
 #
-# 1. **A further layer**, which changes nothing at first.
-# 2. **Twice the neighbours.** There are no new weights. Messages are summed, so the kit halves
-#    each, but the new neighbours do change the sum.
-# 3. **A wider layer** after the graph layers, which again changes nothing at first.
-# 4. **A classifier head**, as in lesson 4. Its last layer must start from nothing.
+# A child that trains will surely improve, but so would the parent. So we need controls.
 #
-# Given `init`, training first lets only the new weights learn, so that their early, wild gradients
-# cannot harm the old ones. Then it thaws everything, at a lower learning rate.
+# 1. *Train on:* the parent gets `STEPS` more, at its own size.
+# 2. *Grow:* the child gets `STEPS`, at the same settings.
+# 3. *Grow cautiously,* as QuData did. At first the old weights are frozen, so that the new ones'
+#    early, wild gradients cannot harm them. Then all learn, in smaller moves. This is the kit's
+#    default.
+# 4. *Start again:* the large network gets twice `STEPS` from scratch, and so as many steps in all
+#    as the others.
 
 # %%
-steps = {
-    "layer": {"layers": sizes["layers"] + 1},
-    "neighbours": {"neighbours": 2 * sizes["neighbours"]},
-    "wider": {"post_hidden": 4 * sizes["post_hidden"]},
-    "classifier": {"head": "sky-bins", "loss": "cross-entropy"},
+further = {"init": parent.path, "steps": STEPS, "seed": 1, **common}
+ways = {
+    "train on": experiment(RECIPE, data, **small, **further),
+    "grow": experiment(RECIPE, data, **large, **further, frozen=0, thawed_rate=1),
+    "grow cautiously": experiment(RECIPE, data, **large, **further),
+    "start again": experiment(RECIPE, data, steps=2 * STEPS, **large, **common),
 }
-first_run = parent.model.card["settings"]
-common |= {name: first_run[name] for name in ("optimizer", "step_events")}
-common["learning_rate"] = first_run["learning_rate"] / 2
-
-
-# %%
-def errors(model):
-    return kit.angular_error(kit.predict(model, held_out), held_out.truth)
-
-
-run, last, rows = parent, errors(parent.model), {}
-rows["parent"] = [np.nan, last.mean(), np.nan, np.nan]
-for number, (name, change) in enumerate(steps.items(), 1):
-    at_start = errors(kit.grow(run.model, **change)[0])
-    out = folder / f"{number}-{name}.safetensors"
-    run = kit.train("finetune", data, out=out, init=run.path, **common, **change)
-    now = errors(run.model)
-    gain, last = last - now, now
-    rows[name] = [at_start.mean(), now.mean(), gain.mean(), 1.96 * gain.std() / len(gain) ** 0.5]
-
-table = pd.DataFrame(rows, ["at step 0", "trained", "gain", "95% within"]).T
-print(f"Mean angular error in radians, on {len(held_out):,} held-out {data}")
-table.round(4)
 
 # %% [markdown]
-# Read each row against the one above it. For `layer` and `wider`, the score at step 0 is the
-# previous model's, up to rounding. A gain smaller than its 95% interval may be chance, and a
-# negative one is a step that did not pay in the time that it had.
+# The figure shows the validation scores. Three of the curves begin where the parent's ends.
 
 # %%
-plt.errorbar(table.index[1:], table.gain[1:], table["95% within"][1:], fmt="o", capsize=4)
-plt.axhline(0, color="k", linewidth=0.8)
-plt.gca().set(xlabel="growth step", ylabel="gain over the previous model (rad)")
+plt.plot(parent.history.step, parent.history.score, "k.-", label="parent")
+for name, run in ways.items():
+    steps, scores = run.history.step, run.history.score
+    if name != "start again":
+        steps, scores = [STEPS, *(steps + STEPS)], [parent.score, *scores]
+    plt.plot(steps, scores, ".-", label=name)
+plt.gca().set(xlabel="steps in all", ylabel="validation score (rad)")
+plt.legend()
 plt.show()
-print(f"For scale, the line fit scores {kit.score(kit.line_fit(held_out), held_out.truth):.4f}.")
 
-# %% [markdown]
-# One caution: each step also added training time, and a model this young gains from time alone.
-# Growth earns its keep when the parent has stopped improving, as QuData's had after a week.
-#
-# ## Fine-tuning the shipped weights
-#
-# The best parent is one that somebody else has trained. The kit's shipped models have seen millions
-# of simulated events, but not one real one. With `DATA` set to a few of the competition's batches,
-# this cell teaches one of them what the simulator got wrong. Nothing grows, so all weights learn
-# from the first step, gently: a high rate would wipe out more than a short run can teach.
 
 # %%
-shipped = kit.shipped_weights() / "transformer.safetensors"
-gentle = {"minutes": MINUTES, "learning_rate": 1e-4, "resume": True, "quiet": True}
-tuned = kit.train("finetune", data, out=folder / "tuned.safetensors", init=shipped, **gentle)
+def errors(model, events=held_out):
+    return kit.angular_error(kit.predict(model, events), events.truth)
 
-before, after = errors(kit.load(shipped)), errors(tuned.model)
-within = 1.96 * (before - after).std() / len(after) ** 0.5
-print(
-    f"shipped {before.mean():.4f}, fine-tuned {after.mean():.4f}; a change is sure to {within:.4f}"
-)
+
+outcome = {name: errors(run) for name, run in ways.items()}
+paired(outcome | {"the parent": errors(parent)}, data)
 
 # %% [markdown]
-# On simulated events there is nothing new to learn, so expect no gain. On real batches, give it an
-# hour of a GPU, and blend it with your own models as in lesson 6.
+# Every way beats the parent. Without the controls, we would have given growth the credit for that.
+# But training on gains about as much, so most of the gain is just more training. In the saved run,
+# the cautious way even loses to training on, and starting again is best.
+#
+# So growth does not pay here. Our parent is seconds old: it has little to protect, and little is
+# lost by throwing it away. QuData's parent had trained for days, and starting again was out of
+# their reach. That is the case for which growth is made, and one that this lesson is too short to
+# test.
+#
+# ## Fine-tuning
+#
+# **Fine-tuning** is training on from somebody else's model. The kit's **shipped weights** have seen
+# millions of simulated events, but not one real one. With `DATA` set to a few of the competition's
+# files, this cell teaches one of them what the simulator got wrong. The **learning rate**, the size
+# of each step, is low: a high one would wipe out more than a short run can teach.
+
+# %%
+shipped, some = kit.shipped_weights() / "transformer.safetensors", held_out[: EVENTS // 4]
+gentle = {"steps": TRIAL_STEPS, "step_events": 128, "learning_rate": 3e-5}
+tuned = experiment("finetune", data, init=shipped, **gentle)
+paired({"shipped": errors(shipped, some), "fine-tuned": errors(tuned, some)}, data)
+
+# %% [markdown]
+# On simulated events it has nothing new to learn, so expect no gain. These scores are on a quarter
+# of the events above, so compare them only with each other.
 #
 # ## What we learnt
 #
-# - New units with zero outgoing weights leave a model's predictions exactly as they were.
-# - New weights learn first, and then all weights, more gently.
-# - Fine-tuning is the same start with nothing added, and is the cheapest way to a good model.
-# - Differences this small need an interval, taken over the *same* events.
+# - New units with zero outgoing weights leave a model's answers exactly as they were.
+# - A grown model gains from the extra training too. Only a control tells the two gains apart.
+# - If you can afford to start again, growth may have nothing to offer.
 #
-# ## Things to try
+# ## Exercises
 #
-# 1. Run the control: fine-tune the parent four times with no change at all. How much of the gain is
-#    left?
-# 2. Pass `frozen=0`, so that everything learns from the first step. Which step suffers most?
-# 3. Grow the shipped model, `kit.shipped_weights() / "dynedge.safetensors"`, which has trained for
-#    longer.
+# ### Exercise 1: grow deeper
+#
+# We made a network wider. Now make one deeper. We will insert `x + second(relu(first(x)))`, with
+# two new linear layers. Make those layers, so that this starts out returning `x` unchanged. It must
+# still be able to learn.
+
+
+# %% tags=["exercise"]
+def new_layers(width):
+    """`first` and `second`, two nn.Linear(width, width)."""
+    ...
+
+
+# %% tags=["check"]
+found = None
+if layers := new_layers(3):
+    first, second = layers
+    y = x + second(first(x).relu())
+    y.square().sum().backward()
+    found = [torch.equal(y, x), bool(second.weight.grad.any())]
+solved = expect(found, [True, True], "Zero the weight and bias of one layer, and only of that one.")
+
+# %% [markdown]
+# ### Exercise 2: freeze the old weights
+#
+# For only the new weights to learn, the old ones' gradients must be zero. Do that for a layer whose
+# first `kept` units are old.
+
+
+# %% tags=["exercise"]
+def frozen_gradient(gradient, kept):
+    """A copy of a (units, inputs) gradient, with the old units' rows set to zero."""
+    ...
+
+
+# %% tags=["check"]
+wanted = [[0, 0], [0, 0], [1, 1]]
+solved = expect(frozen_gradient(torch.ones(3, 2), 2), wanted, "A unit's weights are a row.")
+
+# %% [markdown]
+# ## Sources
+#
+# - Team QuData's write-up of their 11th place, among the [competition's
+#   write-ups](https://www.kaggle.com/competitions/icecube-neutrinos-in-deep-ice/discussion):
+#   growing in stages, with the old weights frozen at first.
+# - Chen, Goodfellow and Shlens, *Net2Net*, [arXiv:1511.05641](https://arxiv.org/abs/1511.05641):
+#   growing a network without changing its answers.

@@ -20,11 +20,25 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def execute(notebook: Any, folder: Path, parameters: dict[str, Any] | None = None) -> Any:
     """Run it top to bottom in `folder`, with some of its parameters replaced."""
-    for cell in notebook.cells:
-        if "parameters" in cell.metadata.get("tags", []):
-            cell.source += "".join(f"\n{k} = {v!r}" for k, v in (parameters or {}).items())
+    for cell in tagged(notebook, "parameters"):
+        cell.source += "".join(f"\n{k} = {v!r}" for k, v in (parameters or {}).items())
     options: dict[str, Any] = {"record_timing": False, "coalesce_streams": True, "timeout": 900}
     return NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options).execute()
+
+
+def tagged(notebook: Any, tag: str) -> list[Any]:
+    return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
+
+
+def with_solutions(script: Path) -> Any:
+    """The lesson, and then each exercise again: its solution, and its check."""
+    lesson, solutions = (
+        jupytext.read(script),
+        jupytext.read(script.parent / "solutions" / script.name),
+    )
+    for pair in zip(tagged(solutions, "solution"), tagged(lesson, "check"), strict=True):
+        lesson.cells += [nbformat.v4.new_code_cell(cell.source) for cell in pair]
+    return lesson
 
 
 def printed(notebook: Any) -> str:
@@ -42,6 +56,7 @@ def rebuild(script: Path, folder: Path) -> None:
     for local, shown in [(folder, "."), (ROOT, "icecube-kit")]:
         text = text.replace(json.dumps(str(local))[1:-1], shown)
     script.with_suffix(".ipynb").write_text(text + "\n", "utf-8")
+    script.touch()  # jupytext refuses to open a notebook that is newer than its script
 
 
 def main(numbers: list[str]) -> None:

@@ -124,8 +124,8 @@ def main(python: str, work: Path, given: str | None) -> None:
     assert not (work / "no-data/working/submission.csv").exists()
     print("ok: without the competition's data, the notebook stops and writes nothing")
 
-    if (lesson := bundle / "dataset" / "02_train_gnn.ipynb").exists():
-        tiny = {"SIMULATED_EVENTS": 5_000, "MINUTES": 0.1, "OWN_MINUTES": 0.05}
+    if (lesson := bundle / "lessons" / "02_train_gnn.ipynb").exists():
+        tiny = {"SIMULATED_EVENTS": 5_000, "STEPS": 20, "TRIAL_STEPS": 5}
         result = run(python, work / "lesson", alone, lesson, tiny)
         assert result.returncode == 0 and "SIMULATED" in result.stdout, result
         print(f"ok: {lesson.name} runs from the pack, with no checkout")

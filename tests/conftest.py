@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ def isolated(tmp_path_factory):
             patch.delenv(name, raising=False)
         patch.setattr("kit.environment._home", Path.cwd)
         patch.chdir(home)
+        gc.freeze()  # or each collection would walk through all of torch
         yield
 
 

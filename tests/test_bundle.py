@@ -36,9 +36,12 @@ def test_a_users_model_goes_from_training_to_an_offline_install(data, members, t
     blend = kit.save_ensemble(average(load_candidates([own, members[0]], [64])), tmp_path / "blend")
     bundle = kit.bundle(tmp_path / "it's mine", "someone", blend, lessons=True)
     dataset = bundle.folder / "dataset"
-    assert {"mine.py", "my_model.safetensors", "01_line_fit.ipynb"} < {
-        p.name for p in dataset.iterdir()
-    }
+    assert {"mine.py", "my_model.safetensors"} < {p.name for p in dataset.iterdir()}
+    handout = {p.name for p in (bundle.folder / "lessons").iterdir()}
+    assert handout == {"glossary.md", *(p.name for p in (ROOT / "notebooks").glob("*.ipynb"))}
+    assert (bundle.folder / "README.md").exists() and "competitions submit" not in str(bundle)
+    submitting = (bundle.folder / "kernel/07_submit_offline.ipynb").read_text("utf-8")
+    assert "kit.submit(data" in submitting and "Exercise" not in submitting
     metadata = json.loads((bundle.folder / "kernel/kernel-metadata.json").read_text())
     assert metadata["enable_internet"] is False
     assert metadata["dataset_sources"] == ["someone/icecube-kit-bundle"]
@@ -51,7 +54,7 @@ def test_a_users_model_goes_from_training_to_an_offline_install(data, members, t
     submit = ["submit", "--data", data.path, "--weights", dataset, "--out", tmp_path / "s.csv"]
     assert "--code" in run_kit(*submit, **installed).stderr
     assert run_kit(*submit, "--code", dataset / "mine.py", **installed).returncode == 0
-    again = run_kit("bundle", tmp_path / "again", "--owner", "someone", **installed)
+    again = run_kit("bundle", tmp_path / "again", "--owner", "someone", "--lessons", **installed)
     assert again.returncode == 0, again.stderr
 
 

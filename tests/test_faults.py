@@ -1,13 +1,12 @@
 """Real kills and full disks: nothing earlier is lost, and nothing partial looks whole."""
 
+import multiprocessing
 import random
-import subprocess
-import sys
 import time
 
 import pytest
 import torch
-from conftest import ROOT, TINY
+from conftest import TINY
 
 import kit
 
@@ -18,22 +17,29 @@ TRAIN = """
 import kit, kit.training.trainer as trainer
 trainer.CHECKPOINT_SECONDS = trainer.CHECKPOINT_PATIENCE = 0
 save = trainer.Trainer.save
-trainer.Trainer.save = lambda *args: (save(*args), print("ready", flush=True))[0]
+trainer.Trainer.save = lambda *args: (save(*args), said.send("ready"))[0]
 kit.train("dynedge-small", {data!r}, out={out!r}, resume=True, **{options!r})
 """
 SUBMIT = """
 import kit
 while True:
     kit.submit({data!r}, "linefit", {out!r})
-    print("ready", flush=True)
+    said.send("ready")
 """
 
 
 def kill_at_random(code, rng):
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, cwd=ROOT) as child:
-        assert child.stdout.readline() == b"ready\n"
-        time.sleep(rng.uniform(0, 0.15))
-        child.kill()
+    """Children are forked from a server that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["kit.training.train", "kit.inference.submit", "torch._dynamo"])
+    ready, said = context.Pipe(duplex=False)
+    child = context.Process(target=exec, args=(code, {"said": said}))
+    child.start()
+    said.close()
+    assert ready.recv() == "ready"
+    time.sleep(rng.uniform(0, 0.15))
+    child.kill()
+    child.join()
 
 
 def test_training_killed_at_random_moments_ends_as_an_unbroken_run(data, tmp_path):

@@ -142,7 +142,10 @@ def test_a_model_that_learnt_nothing_is_called_so(data, tmp_path):
     blend = kit.blend(run, data, out=tmp_path / "b")
     for result in (run, blend, kit.bundle(tmp_path / "bundle", "someone", run)):
         assert "no better than the line fit" in str(result)
-    good = kit.save_ensemble(average(load_candidates(kit.shipped_weights(), [64])), tmp_path / "g")
+    good = kit.save_ensemble(
+        average(load_candidates(kit.shipped_weights() / "dynedge.safetensors", [64])),
+        tmp_path / "g",
+    )
     assert "no better" not in str(kit.blend(good, data, out=tmp_path / "c", caps=[64], draws=1))
 
 

@@ -1,11 +1,14 @@
 import json
+import re
+import subprocess
+import sys
 
 import jupytext
 import pytest
 from conftest import ROOT
 
 import kit
-from scripts.notebooks import execute, printed
+from scripts.notebooks import execute, printed, tagged, with_solutions
 
 SCRIPTS = sorted((ROOT / "notebooks").glob("*.py"))
 each_notebook = pytest.mark.parametrize("script", SCRIPTS, ids=[script.stem for script in SCRIPTS])
@@ -49,13 +52,28 @@ def test_all_share_one_set_up_cell():
 def test_it_runs_alone_in_a_real_kernel(script, tmp_path, monkeypatch):
     monkeypatch.setenv("KIT_RUNS", str(tmp_path / "runs"))
     monkeypatch.setenv("KIT_DATA", str(tiny_data(tmp_path)))
-    minutes = dict.fromkeys(["MINUTES", "OWN_MINUTES", "HEAD_MINUTES"], 0.02)
-    notebook = execute(
-        jupytext.read(script.with_suffix(".ipynb")),
-        tmp_path,
-        {"EVENTS": 300, "SEQUENCES": 200, **minutes},
-    )
-    assert label(script) in printed(notebook)
+    tiny = {"EVENTS": 1500 if "sure" in script.stem else 300, "SEQUENCES": 200}
+    text = printed(execute(with_solutions(script), tmp_path, tiny | {"STEPS": 6, "TRIAL_STEPS": 4}))
+    exercises = len(tagged(jupytext.read(script), "exercise"))
+    assert label(script) in text and exercises in (2, 3)
+    assert text.count("Not done yet.") == text.count("Correct.") == exercises
+    assert len(list((tmp_path / "runs").glob("*.safetensors"))) <= 1  # all that later lessons see
+
+
+def test_a_kernel_without_the_kit_is_called_the_wrong_one():
+    (setup,) = tagged(jupytext.read(SCRIPTS[0]), "setup")
+    bare = [sys.executable, "-I", "-S", "-c", setup.source]
+    done = subprocess.run(bare, cwd=ROOT / "notebooks", capture_output=True, text=True)
+    assert "lacks matplotlib. It may be the wrong one" in done.stderr
+
+
+@each_notebook
+def test_the_glossary_has_every_bold_term(script):
+    glossary = (ROOT / "docs/glossary.md").read_text("utf-8").lower()
+    entries = re.findall(r"\*\*(.+?)\*\*", glossary)
+    prose = " ".join(source for kind, source, _ in cells(script) if kind == "markdown")
+    for term in re.findall(r"\*\*([^*:]+?)\*\*", " ".join(prose.lower().split())):
+        assert term in ("bold", *entries) or term.removesuffix("s") in entries
 
 
 def tiny_data(folder):

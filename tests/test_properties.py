@@ -45,7 +45,7 @@ def test_an_event_past_the_limit_is_named(data, events, monkeypatch):
         data.batch("train", 1)
 
 
-@pytest.mark.parametrize("changes", [{"width": 10**7}, {"positions": 10**9}, {"width": 10**30}])
+@pytest.mark.parametrize("changes", [{"width": 10**8}, {"positions": 10**9}, {"width": 10**30}])
 def test_a_model_past_the_limit_is_refused_before_it_is_built(changes):
     with pytest.raises(kit.KitError, match="larger model"):
         kit.build("iseecube-small", **changes)

@@ -76,7 +76,8 @@ class Evaluation:
     def __repr__(self) -> str:
         title = f"Error in radians on {len(self.events):,} {self.data}, {self.selection}:"
         overlap = ", ".join(f"{angle} {ratio:.3f}" for angle, ratio in self.overlap().items())
-        table = self.table.to_string(float_format="{:.4f}".format)
+        shown = self.table.rename(columns={"95% within": "± (95%)"})
+        table = shown.to_string(float_format="{:.4f}".format)
         if (energies := self.by_energy()) is not None:
             table += "\n" + energies.reset_index().to_string(
                 index=False, float_format="{:g}".format

@@ -1,69 +1,70 @@
 """What the lessons share: runs that name themselves, fair comparisons, and checks on exercises."""
 
-import inspect
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 import kit
 from kit.data.features import FEATURES
-from kit.data.folder import DataFolder
+from kit.data.folder import UNRELATED_FILE, Data, DataFolder, open_data
 from kit.environment import runs_folder
-from kit.files import PACKAGE, digest
+from kit.fingerprints import fingerprint
 from kit.inference.evaluate import interval
 
 EXPERIMENTS = "experiments"  # in the runs folder, where no later lesson looks for models
-SAME_RESULT = ("quiet", "callback", "processes", "device", "precision")  # a run may resume without
+SAME_RUN = ("quiet", "callback", "processes", "device", "resume")  # whatever these are
 
 
-def experiment(recipe: Any, data: DataFolder, share: bool = False, **options: Any) -> Any:
+def experiment(recipe: Any, data: Data, share: bool = False, **options: Any) -> Any:
     """`kit.train`, into a file that is named after all that goes into the run.
 
     The same call again resumes the run, or returns it if it is finished. Any change makes a new
     one, and the earlier one stays. With `share`, lessons 6 and 7 find the model.
     """
-    from kit.models.base import ARCHITECTURES, BUILT_IN
-    from kit.models.files import describe, load
+    from kit.models.base import ARCHITECTURES
 
-    name = recipe if isinstance(recipe, str) else recipe.architecture
-    start = load(options["init"]) if options.get("init") else recipe
-    own = None if name in BUILT_IN else ARCHITECTURES.get(name)
-    features = FEATURES.get(options.get("features", ""))
-    ignored = {*SAME_RESULT, "init", *(["minutes"] if options.get("steps") else [])}
-    out = run_file(
-        name,
-        share,
-        start=start if isinstance(start, str) else (describe(start), start.checksum()),
-        code=[own, features and features.function],
-        data=[data.name, *(data.file("train", n).stat().st_size for n in data.batch_ids("train"))],
-        **{key: value for key, value in options.items() if key not in ignored},
-    )
-    defaults = {"resume": True, "quiet": not share}
+    data, teacher = open_data(data), options.get("teacher")
+    ignored = {*SAME_RUN, "init", "teacher", *(["minutes"] if options.get("steps") else [])}
+    key = {name: value for name, value in options.items() if name not in ignored}
+    start = kit.load(options["init"]) if options.get("init") else recipe
+    if isinstance(start, kit.Model):
+        key["start"] = _model_key(start)
+    if isinstance(recipe, str):
+        plan = kit.RECIPES.get(recipe)
+        key["recipe"] = (
+            (plan.arguments, repr(plan), repr(plan.settings)) if plan else ARCHITECTURES.get(recipe)
+        )
+    if teacher is not None:
+        taught = kit.load_ensemble(teacher)
+        key["teacher"] = taught.weights, [(_model_key(m.model), m.pulses) for m in taught.networks]
+    key |= {"columns": FEATURES.get(options.get("features", "")), "data": _data_key(data)}
+    out = run_file(recipe if isinstance(recipe, str) else recipe.architecture, share, **key)
+    defaults: dict[str, Any] = {"resume": True, "quiet": not share}
     return kit.train(recipe, data, out=out, **defaults | options)
 
 
-def run_file(name: str, share: bool = False, **settings: Any) -> Path:
+def _model_key(model: Any) -> tuple:
+    learning = [parameter.requires_grad for parameter in model.parameters()]
+    settings = model.settings and vars(model.settings)
+    code = type(model), FEATURES[model.inputs.features]
+    return model.checksum(), model.arguments, vars(model.inputs), learning, settings, code
+
+
+def _data_key(data: DataFolder) -> tuple:
+    batches = data.batch_ids("train")
+    sizes = [data.file("train", batch).stat().st_size for batch in batches]
+    labels, flagged = data.meta("train", batches[0]), (data.path / UNRELATED_FILE).exists()
+    return data.name, batches, sizes, labels, flagged, data.geometry.xyz
+
+
+def run_file(name: str, share: bool = False, /, **settings: Any) -> Path:
     """A model file in the runs folder, whose name changes with any of the settings."""
-    key = digest(kit.__version__.encode(), *map(_fingerprint, sorted(settings.items())))
+    key = fingerprint(settings)
     return runs_folder() / ("" if share else EXPERIMENTS) / f"{name}-{key[:8]}.safetensors"
-
-
-def _fingerprint(value: Any) -> bytes:
-    if isinstance(value, list | tuple):
-        return b"(%b)" % b",".join(map(_fingerprint, value))
-    if value is None or isinstance(value, str | int | float | dict | Path):
-        return repr(value).encode()
-    # Code in a cell is pickled with the variables that it uses, but code in a module only by name.
-    with suppress(TypeError, OSError):
-        if not (file := Path(inspect.getfile(value))).is_relative_to(PACKAGE):
-            return cloudpickle.dumps(value) + file.read_bytes()
-    return cloudpickle.dumps(value)
 
 
 def paired(errors: Mapping[str, np.ndarray], data: DataFolder | str) -> pd.DataFrame:
@@ -71,7 +72,7 @@ def paired(errors: Mapping[str, np.ndarray], data: DataFolder | str) -> pd.DataF
 
     The interval allows for the luck of those events, but not for that of the training runs.
     """
-    control, rows = next(iter(errors.values())), {}
+    control, rows = next(iter(errors.values())), dict[str, list[str]]()
     for name, own in errors.items():
         change, half_width = interval(own - control)
         verdict = "tie" if abs(change) <= half_width else "better" if change < 0 else "worse"

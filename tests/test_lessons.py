@@ -1,10 +1,14 @@
+import shutil
+import sys
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from conftest import TINY
 
 import kit
-from kit.lessons import expect, experiment, paired
+from kit.lessons import expect, experiment, paired, run_file
 
 QUICK = {"steps": 2, "step_events": 8, "validation_events": 8, "quiet": True}
 
@@ -61,6 +65,40 @@ def test_an_edited_class_or_variable_is_a_new_run(data):
         assert (run.model.out.bias is not None) == bias
         paths.add(run.path)
     assert len(paths) == 3
+
+
+HELPERS = """
+def size(): return {}
+def loss(model, batch, power=1):
+    return size() * (model(batch) - batch.direction).norm(dim=1) ** power
+"""
+
+
+def test_a_name_follows_the_code_that_a_setting_reaches_and_nothing_else(tmp_path):
+    def names(size, blank_lines=0):
+        (file := tmp_path / f"helpers{size}{blank_lines}.py").write_text(
+            "\n" * blank_lines + HELPERS.format(size)
+        )
+        kit.import_code(file)
+        module = sys.modules[f"kit_user_{file.stem}"]
+        exec("def loss(*both): return helpers.loss(*both)", cell := {"helpers": module})
+        losses = [module.loss, partial(module.loss, power=2), cell["loss"]]
+        return {run_file("m", loss=loss) for loss in losses}
+
+    assert names(1) == names(1, blank_lines=3) and len(names(1) | names(2)) == 6
+
+
+def test_freezing_a_teacher_and_the_flag_each_make_a_new_run(members, copy, tmp_path):
+    model, teacher = kit.load(members[1]), tmp_path / "teacher.safetensors"
+    paths = [experiment(model, copy, **QUICK).path]
+    model.layers.requires_grad_(False)
+    paths.append(experiment(model, copy, **QUICK).path)
+    (copy / "unrelated_labels.parquet").unlink()
+    paths.append(experiment(model, copy, **QUICK).path)
+    for member in members:
+        shutil.copyfile(member, teacher)
+        paths.append(experiment(model, copy, teacher=teacher, **QUICK).path)
+    assert len(set(paths)) == 5
 
 
 def test_a_paired_difference_is_seen_through_far_greater_luck(data):

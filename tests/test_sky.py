@@ -132,3 +132,17 @@ def test_the_shipped_weights_know_how_sure_they_are(reference):
     assert table.error.mean() < 0.74
     assert 0.63 < (table.error <= table.radius_68).mean() < 0.74
     assert 0.86 < (table.error <= table.radius_90).mean() < 0.94
+
+
+def test_a_forward_of_ones_own_is_never_bypassed(data):
+    model = kit.load(kit.shipped_weights() / "transformer.safetensors")
+
+    class Reversed(type(model)):
+        def forward(self, batch):
+            return -super().forward(batch)
+
+    events = data.batch("test", 661)[:20]
+    expected, model.__class__ = -kit.predict(model, events, draws=4), Reversed
+    table = kit.reconstruct(events, model)
+    found = kit.to_vectors(table.azimuth, table.zenith)
+    assert kit.angular_error(found, expected).max() < 1e-2 and table.radius_68.isna().all()

@@ -171,7 +171,12 @@ class Network(Model):
 
     @property
     def has_sky(self) -> bool:
-        """Has it learnt a distribution? A loss that reads only the vector leaves that untrained."""
+        """Has it learnt a distribution? A loss that reads only the vector leaves that untrained.
+
+        A subclass with a `forward` of its own gives answers that the distribution knows nothing of.
+        """
+        if type(self).forward is not Network.forward:
+            return False
         return isinstance(self.head, SkyMixture) and bool(self.head.out.weight[3:].any())
 
     def distribution(self, batch: PulseBatch) -> Tensor:

@@ -13,6 +13,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     "overlap": networks.overlap,
     "operators": networks.operators,
     "first-run": commands.first_run,
+    "feeding": commands.feeding,
     "commands": commands.every_command,
     "triage": commands.triage,
     "line-fit": arrays.line_fit,

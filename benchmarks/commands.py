@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,47 @@ def _python(*arguments: object, home: Path = ROOT, **variables: str) -> float:
     return seconds(lambda: subprocess.run(command, check=True, **options), 1)
 
 
+def _release(folder: Path) -> Path:
+    (earlier := folder / "earlier").mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASE, "kit", "weights"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
+    return earlier
+
+
+FEEDING = """
+import sys, time, torch, kit
+ensemble = kit.load_ensemble()
+for member in ensemble.members:
+    member.model.forward = lambda batch: torch.ones(len(batch), 3)
+    member.model.distribution = lambda batch: torch.ones(len(batch), 19)
+for _ in range(2):  # the first time compiles
+    began = time.process_time()
+    events = kit.submit(sys.argv[1], ensemble, sys.argv[2]).events
+open(sys.argv[2], "w").write(str(events / (time.process_time() - began)))
+"""
+
+
+def feeding() -> Iterator[dict[str, Any]]:
+    """All that a submission asks of the host, with each shipped network replaced by a constant."""
+    with TemporaryDirectory() as temporary:
+        folder, rates = Path(temporary), {}
+        data = kit.simulate(folder / "data", 0, 50_000, seed=32).path
+        for side, home in [("kit", ROOT), ("baseline", _release(folder))]:
+            _python("-c", FEEDING, data, folder / side, home=home)
+            rates[side] = float((folder / side).read_text())
+        yield {
+            "work": "feed the shipped ensemble",
+            **rates,
+            "unit": "events/s a core",
+            "note": "0.2.0",
+        }
+
+
 def first_run() -> Iterator[dict[str, Any]]:
     """With nothing compiled yet, as on Kaggle and Colab. The baseline comes from git."""
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        (earlier := folder / "earlier").mkdir()
-        archive = subprocess.check_output(["git", "archive", RELEASE, "kit", "weights"], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
+        earlier = _release(folder)
         three = kit.simulate(folder / "three", 0, 3).path
         commands: dict[str, list[object]] = {
             "submit, 3 events": ["submit", "--data", three, "--out"],
@@ -84,16 +118,18 @@ def every_command() -> Iterator[dict[str, Any]]:
 
 def triage() -> Iterator[dict[str, Any]]:
     """With time for only some of the second member's work, which events get it?"""
-    count, names = 12_000, ["transformer.safetensors", "lstm.safetensors"]
+    count, names = 16_000, ["transformer.safetensors", "dynedge.safetensors"]
     events = replace(sized_like_real(count), event_id=np.arange(count))
     members = load_candidates([kit.shipped_weights() / name for name in names], [192], draws=1)
+    Predictor(average(members)).answer(events[events.counts.argsort()[-20:]])  # to compile
     whole = Predictor(average(members))
-    whole.answer(events[:500])
     whole.answer(events)
     first, second = (tally.seconds for tally in whole.tallies)
     answered = {}
     for side in ("kit", "baseline"):
         predictor = Predictor(average(members), triage=side == "kit")
         found = predictor.answer(events, monotonic() + first + second / 2).members[1, :, 0]
+        while any(replicas.busy for replicas in predictor.replicas.values()):
+            sleep(0.1)  # the batch that the deadline cut off
         answered[side] = 100 * np.isfinite(found[~np.asarray(events.unrelated)]).mean()
     yield {"work": "second opinions in half the time", **answered, "unit": "% of neutrinos"}

@@ -1,5 +1,6 @@
 """The command line. Each command is one call into the library, which is imported only then."""
 
+import gc
 import json
 import math
 import os
@@ -250,6 +251,7 @@ def bundle(
 def main() -> None:
     from kit.rna.cli import app as rna
 
+    gc.set_threshold(100_000)  # imports and compiling make millions of objects, and little garbage
     app.add_typer(rna, name="rna")
     try:
         app(prog_name="kit")

@@ -96,8 +96,10 @@ def expect(found: Any, wanted: ArrayLike, hint: str = "", tolerance: float = 1e-
     numbers = found.dtype.kind in "biuf" and wanted.dtype.kind in "biuf"
     right = np.isclose(found, wanted, atol=tolerance) if numbers else found == wanted
     if not np.all(right):
-        got, needed = found[~right].flat[0], wanted[~right].flat[0]
-        print(f"Not yet: it has {got} where it should have {needed}. {hint}")
+        place = np.unravel_index(np.argmin(right), found.shape)
+        got, needed = (f"{x[place]:.5g}" if numbers else f"'{x[place]}'" for x in (found, wanted))
+        subject = f"the entry {list(map(int, place))}" if place else "the result"
+        print(f"Not yet: {subject} is {got}, and should be {needed}. {hint}")
         return False
     print("Correct.")
     return True

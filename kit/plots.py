@@ -70,7 +70,8 @@ def _in_space(figure: Any, one: Events, arrows: Mapping[str, np.ndarray]) -> Non
     )
     centre = (hard if len(hard) else pulses)[["x", "y", "z"]].mean().to_numpy()
     named = ({} if one.direction is None else {"truth": one.truth[0]}) | dict(arrows)
-    for (label, vector), colour in zip(named.items(), ["k", "m", "c", "y"], strict=False):
+    colours = "kmcy" if "truth" in named else "mcy"
+    for (label, vector), colour in zip(named.items(), colours, strict=False):
         way = -0.8 * np.ptp(limits[0]) * unit(np.ravel(vector))
         space.quiver(*centre - way / 2, *way, color=colour, arrow_length_ratio=0.14, label=label)
     space.set(xlabel="x (m)", ylabel="y (m)", zlabel="z (m)", xlim=limits[0], ylim=limits[1])
@@ -81,6 +82,8 @@ def _in_space(figure: Any, one: Events, arrows: Mapping[str, np.ndarray]) -> Non
     ticks = ticks.round(-int(np.log10(0.3 * size))) + 0  # + 0 turns -0 into 0
     space.set(xticks=ticks[0], yticks=ticks[1], zticks=ticks[2])
     space.grid(False)
+    space.zaxis.set_rotate_label(False)
+    space.zaxis.label.set_rotation(90)
     if named:
         # Nearly side on, but never along an axis, whose labels would then collide.
         quarters, within = divmod(np.degrees(np.arctan2(way[1], way[0])) - 90, 90)
@@ -198,7 +201,7 @@ def attention(one: Events, weights: np.ndarray) -> None:
         )
     ax.set(xlabel="time (µs)", ylabel="z (m)")
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
-    plt.colorbar(points, ax=ax, label="share of attention")
+    plt.colorbar(points, ax=ax, label="the pulse's weight")
 
 
 def errors(vectors: Mapping[str, np.ndarray], truth: np.ndarray) -> None:
@@ -234,7 +237,7 @@ def curves(runs: Iterable[Any], line_fit: float | None = None) -> None:
         score.axhline(line_fit, color="k", linestyle="--", label="line fit")
     loss.set(xlabel="training time (minutes)", ylabel="loss", title="training events")
     score.set(xlabel="training time (minutes)", ylabel=ERROR)
-    score.set(title=f"held-out {' and '.join(table['scored on'].unique())}")
+    score.set(title=f"validation: {' and '.join(table['scored on'].unique())}")
     score.legend()
 
 

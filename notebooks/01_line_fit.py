@@ -21,8 +21,10 @@
 # neutrino came from? This lesson gets a first answer with no learning at all, and finds out why no
 # method can get every event right.
 #
-# You need Python and a little NumPy, but no physics. Every **bold** term is also in `glossary.md`,
-# which lies beside the lessons or in the kit's `docs` folder.
+# In 2023, Kaggle ran a competition on this question. We use its files and its metric, and `kit`,
+# this course's Python package. You need Python with a little NumPy and pandas, but no physics.
+# Every **bold** term is also in `glossary.md`, which lies beside the lessons or in the kit's `docs`
+# folder.
 
 # %% _kg_hide-input=true cellView="form" jupyter={"source_hidden": true} tags=["setup"]
 # @title Set-up: find the kit, or install it offline from a bundle
@@ -148,7 +150,8 @@ print(f"kit     {kit.score(guesses, events.truth):.4f}")
 # ## The line fit
 #
 # We start with an easy event, picked because the method below gets it right. On the left, the
-# colours change along the arrow: that is a track. On the right, the same pulses form a streak,
+# colours change along the arrow: that is a track. Arrows point the way that the particle flies,
+# while a label points back to where it came from. On the right, the same pulses form a streak,
 # because height changes steadily with time. The grey crosses, spread evenly, are mostly noise.
 
 # %%
@@ -161,13 +164,14 @@ kit.plots.event(event)
 
 # %% [markdown]
 # If the light moved along a straight line, position would grow linearly with time:
-# $\mathbf r = \mathbf r_0 + \mathbf v t$. Least squares gives the slope,
+# $\mathbf r = \mathbf r_0 + \mathbf v t$. The slope that fits best is the *covariance* of position
+# and time, which says how they rise together, over the variance of the time:
 #
 # $$\mathbf v = \frac{\mathrm{cov}(\mathbf r, t)}{\mathrm{var}(t)}.$$
 #
 # This is the **line fit**. We need only the direction, so the variance drops out. The neutrino came
-# *from* the opposite side, hence the minus. We leave out the auxiliary pulses, and get the same
-# vector as the kit.
+# *from* the opposite side, so the code returns $-\mathbf v$. We leave out the auxiliary pulses, and
+# get the same vector as the kit.
 
 
 # %%
@@ -187,9 +191,10 @@ print("kit    ", kit.line_fit(event, neighbours=False)[0].round(4))
 # **control**: the same method without the change.
 #
 # Some events are far harder than others, so a mean over a thousand is uncertain. But both methods
-# meet the *same* events. If we subtract their errors event by event, much of that luck cancels. The
-# mean difference is then known to within about twice its standard error, which is the 95%
-# **interval**.
+# meet the *same* events. If we subtract their errors event by event, much of that luck cancels.
+# What luck is left is the differences' spread over the square root of their number, called the
+# *standard error*. About twice that is the **interval**: in 95% of experiments, the true difference
+# is within that distance of ours.
 
 # %%
 frames = [events[i].to_frame() for i in range(min(len(events), 1000))]
@@ -227,8 +232,8 @@ kept = pulses[(near & soon).any(axis=1)]
 print(f"kept {len(kept)} of {len(pulses)} pulses")
 
 # %% [markdown]
-# He also mixes in a second fit that trusts bright pulses more. The kit gets the same vector without
-# the table of pairs, which for 100,000 pulses would not fit in memory.
+# He also mixes in a second fit that trusts bright pulses more, in a proportion of 58 to 42. The kit
+# gets the same vector without the table of pairs, which for 100,000 pulses would not fit in memory.
 
 # %%
 covariance = np.cov(kept[["x", "y", "z", "time"]].T, aweights=kept.charge)
@@ -257,16 +262,19 @@ plt.show()
 # label points somewhere else entirely.
 
 # %%
-downwards = (abs(plain[:, 2] - 0.75) < 0.1) & (kit.angular_error(plain, better) < 0.05)
-brief = events.time[events.offsets[1:] - 1] < 19_000  # so that it is a single particle
-stray = events[np.argmax(bright & downwards & brief & (error > 1.3) & (error < 2.2))]
+wrong = bright & (plain[:, 2] > 0.5) & (abs(error - 1.6) < 0.5)
+if events.unrelated is not None:  # a simulation knows which events are of the kind that we mean
+    wrong &= events.unrelated
+some = events[wrong] if wrong.any() else events[:10]
+signals = (some[i].to_frame().query("not auxiliary") for i in range(len(some)))
+stray = some[np.nanargmin([one.z.corr(one.time) for one in signals])]  # it falls most steadily
 kit.plots.event(stray, {"line fit": kit.line_fit(stray)})
 
 # %% [markdown]
-# This is most likely an atmospheric muon. It crossed the detector while the labelled neutrino left
-# no light at all, so nothing in the pulses tells of the neutrino. We call such events
-# **background**. Atmospheric muons come only from above, so a fit that says "from above" deserves
-# less trust.
+# This is an atmospheric muon (on real data, most likely one). It crossed the detector while the
+# labelled neutrino left no light at all, so nothing in the pulses tells of the neutrino. We call
+# such events **background**. Atmospheric muons come only from above, so a fit that says "from
+# above" deserves less trust.
 
 # %%
 from_above = better[:, 2] > 0
@@ -275,7 +283,8 @@ for name, group in [("above", from_above), ("below", ~from_above)]:
 
 # %% [markdown]
 # How many events are lost? Half of all guesses are more than 90 degrees off, and hardly any good
-# answer is. So twice that share estimates how often a method is only guessing.
+# answer is. So we count the answers that are more than 90 degrees off, and double their share. That
+# estimates how often a method is only guessing.
 
 # %%
 print(f"The line fit is guessing on about {2 * (better_error > np.pi / 2).mean():.0%} of events.")
@@ -297,14 +306,15 @@ if events.unrelated is not None:  # only a simulation knows
 # ## What we learnt
 #
 # - An event is a list of pulses, and a track shows as position changing with time.
-# - Choosing the pulses matters, because noise has great leverage on a fit.
+# - Choosing the pulses matters, because far noise pulls hard on a fit.
 # - Compare a change with a control on the same events, and give the interval.
-# - About half the events hold no information. A good model must know when it does not know.
+# - In our simulation, and probably in the competition, half the events say nothing of their label.
+#   A good model must know when it does not know.
 #
 # ## Exercises
 #
-# Replace each `...` with your code, and run the check below it. The kit's folder
-# `notebooks/solutions` has the answers.
+# Replace each `...` with your code, and run the check below it. The answers are in
+# `notebooks/solutions` in the kit's checkout; with a handout, ask your teacher.
 #
 # ### Exercise 1: first light
 #
@@ -338,8 +348,8 @@ def speed(pulses):
 
 
 # %% tags=["check"]
-toy = pulses.head(3).assign(x=[0, 3, 6], y=0, z=[0, -4, -8], time=[0, 20, 40])
-if expect(speed(toy), 0.25, "Divide the covariances by the variance of the time."):
+toy = pulses.head(4).assign(x=[0, 6, 3, 9], y=0, z=[0, -8, -4, -12], time=[0, 20, 40, 60])
+if expect(speed(toy), 0.2, "Divide the covariances by pulses.time.var(), not by np.var."):
     speeds = np.array([speed(frame.query("not auxiliary")) for frame in frames])
     for name, group in [("slow", speeds < 0.1), ("fast", speeds >= 0.1)]:
         rising = group & (plain[: len(frames), 2] < 0)  # leaves out most of the background

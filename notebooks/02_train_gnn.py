@@ -96,9 +96,10 @@ kit.plots.graph(event, edges.numpy())
 # %% [markdown]
 # ## EdgeConv
 #
-# An **MLP** (multi-layer perceptron) is the plainest network: linear layers with a bend after each.
-# In the layer **EdgeConv**, an MLP turns each edge into a *message*. It sees the pulse, $x_i$, and
-# how the neighbour differs from it, $x_j - x_i$. Each pulse adds up the messages that it receives:
+# An **MLP** (multi-layer perceptron) is the plainest network: linear layers, each followed by a
+# *bend*, a simple non-linear function such as ReLU. In the layer **EdgeConv**, an MLP turns each
+# edge into a *message*. It sees the pulse, $x_i$, and how the neighbour differs from it,
+# $x_j - x_i$. Each pulse adds up the messages that it receives:
 #
 # $$x_i' = \sum_{j \in \text{neighbours}(i)} \mathrm{MLP}([x_i,\; x_j - x_i]).$$
 #
@@ -168,7 +169,8 @@ plt.show()
 # A **recipe** names a network, its features and its training settings; `kit.build` makes the
 # untrained network. Each **step** of training then does four things. It runs the network on a
 # batch, and computes the loss. `backward` finds the **gradient**, which says how each weight
-# changes the loss. Last, the **optimiser** moves each weight a little downhill.
+# changes the loss. Last, the **optimiser** moves each weight a little downhill. The **learning
+# rate**, `lr`, sets how far.
 
 
 # %%
@@ -205,7 +207,13 @@ print(f"{len(history)} steps; the last loss was {history[-1]:.3f}")
 
 # %%
 ours = {"loss": loss_of, "optimizer": optimiser_for, "device": "cpu", "precision": "float32"}
-no_extras = {"schedule": lambda done: 1, "ema": 0, "clip": 1e9, "step_events": 1, "validations": 1}
+no_extras = {
+    "schedule": lambda done: 1,  # the learning rate stays as it is
+    "ema": 0,  # no average over recent weights
+    "clip": 1e9,  # no limit on the gradient's size
+    "step_events": 1,  # a step for every batch, however few events it has
+    "validations": 1,  # keep the last weights, and not the best of several
+}
 same = experiment(untrained, data, steps=TRIAL_STEPS, **stream, **ours, **no_extras)
 
 
@@ -220,9 +228,13 @@ print(f"they differ from the kit's by {largest_difference(model, same.model):.6f
 # %% [markdown]
 # ## Training in earnest
 #
-# Now we train with the recipe's own settings: larger steps, and an optimiser that learns faster.
-# With `share=True`, lessons 6 and 7 find the model. A **checkpoint** is written every minute, so
-# after a disconnect the cell carries on where it was. On Colab, mount Drive first.
+# Now we train with the recipe's own settings: more events in each step, and an optimiser that
+# learns faster. With `share=True`, the model goes into the folder `runs`, and joins lesson 6's
+# blend. Delete from there any that you do not want in it. A **checkpoint** is written every minute,
+# so after a disconnect the cell carries on where it was. On Colab, mount Drive first.
+#
+# In the log, a numbered "batch" is one of the data's files, as the competition calls them. The
+# score is on **validation** events, a second held-out set that only watches the training.
 
 # %%
 run = experiment(
@@ -230,18 +242,20 @@ run = experiment(
 )
 
 # %% [markdown]
-# On the left is the loss on the events that it trains on. On the right is the score on other
-# events, called **validation** events, with the line fit's on the same ones. If the left curve kept
-# falling while the right one rose, the model would be memorising. Only the loss's trend matters
-# here. On simulated events its level is too high, because the kit saves time by skipping most of
-# the background.
+# On the left is the loss on the events that it trains on. On the right is the validation score,
+# with the line fit's on the same events. If the left curve kept falling while the right one rose,
+# the model would be memorising.
+#
+# Only the loss's trend matters here. To save time on simulated events, the kit skips three in four
+# background events, and counts each of the others four times. That teaches the same, but inflates
+# the printed loss.
 
 # %%
 kit.plots.curves([run], line_fit=run.model.card["validation"]["line_fit"])
 
 # %% [markdown]
-# The validation events chose which checkpoint to keep, so the fair test is on our held-out ones.
-# The network should beat the line fit by far more than the interval.
+# The validation events chose which checkpoint to keep, so the fair test is on our own set,
+# `held_out`. The network should beat the line fit by far more than the interval.
 
 
 # %%
@@ -307,8 +321,8 @@ paired(trials, data)
 #
 # ### Exercise 1: the strongest message
 #
-# The first EdgeConv took the *maximum* of a pulse's messages, and not their sum. Write that. Every
-# pulse here has 8 edges, and `messages[i == 0]` are those of pulse 0. The check uses
+# The first EdgeConv took the *maximum* of a pulse's messages, and not their sum. Write that. The
+# edges are not grouped by pulse, but `messages[i == 0]` picks those of pulse 0. The check uses
 # torch-geometric, a library of graph layers.
 
 
@@ -329,7 +343,8 @@ solved = expect(
 # ### Exercise 2: a loss that ignores the length
 #
 # Write the loss $1 - \cos\theta$, where $\theta$ is the angle between the prediction and the label.
-# The check trains with it. Does the score change? Does the length still rank the events?
+# The check trains with it. Does the score change? Does the length still rank the events? If not,
+# could a blend tell when to trust this model?
 
 
 # %% tags=["exercise"]
@@ -340,7 +355,7 @@ def cosine_loss(vectors, truth):
 
 # %% tags=["check"]
 toy = torch.tensor([[0.0, 0, 5], [2, 0, 0], [0, 3, -4]])
-if expect(cosine_loss(toy, torch.tensor([[0.0, 0, 1]] * 3)), [0, 1, 1.8], "Divide by the length."):
+if expect(cosine_loss(toy, torch.eye(3)[[2, 1, 1]]), [0, 1, 0.4], "Divide by the length."):
     cosine = experiment(RECIPE, data, loss=lambda m, b: cosine_loss(m(b), b.direction), **trial)
     found = kit.predict(cosine, held_out)
     own = kit.angular_error(found, held_out.truth)

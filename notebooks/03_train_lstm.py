@@ -18,8 +18,8 @@
 #
 # Pulses arrive one after another, like words in a sentence. An **LSTM** (long short-term memory)
 # reads such a sequence one step at a time, and keeps a running memory of it. We build one. Then we
-# meet the difficulty of all sequences: events have anything from thirty to a hundred thousand
-# pulses, while a batch must be a rectangle.
+# meet the difficulty of all sequences: events have anything from 20 pulses to 100,000, while a
+# batch must be a rectangle.
 
 # %% _kg_hide-input=true cellView="form" jupyter={"source_hidden": true} tags=["setup"]
 # @title Set-up: find the kit, or install it offline from a bundle
@@ -46,7 +46,7 @@ if lacking := [n for n in ("kit", "matplotlib", "numba", "torch") if not util.fi
 DATA = None  # a competition folder; None finds one, or else simulates events
 SIMULATED_EVENTS = 200_000  # how many to simulate in that case
 RECIPE = "lstm-small"  # "lstm" is the published size, for a GPU
-STEPS = 350  # of training, for the model that later lessons use
+STEPS = 300  # of training, for the model that later lessons use
 MINUTES = None  # stops that training early; running the cell again carries on
 TRIAL_STEPS = 150  # for each run of an experiment
 EVENTS = 10_000  # held-out events to score on
@@ -160,8 +160,8 @@ torch.allclose(layer(padded, batch)[:, :5], by_hand, atol=1e-6)
 #
 # An event over the cap must lose some pulses. Here are three ways to choose 32 of them, on one
 # event. A uniform random sample covers the whole event, noise and all. The earliest pulses are some
-# noise, and then the start of the track. The third way takes the auxiliary pulses only if there is
-# room.
+# noise, and then the start of the real light. The third way takes the auxiliary pulses only if
+# there is room.
 
 # %%
 from kit.data.batches import sample_pulses
@@ -183,7 +183,7 @@ plt.show()
 # %% [markdown]
 # SolverWorld, whose 12th place this lesson follows, found that a uniform sample beat every ranking
 # that he tried. His caps were 128 pulses and more. Does that hold at a cap of 32, with a short
-# training? The uniform sample is our control.
+# training? The uniform sample is our control, and we run it with a second seed too.
 
 
 # %%
@@ -193,13 +193,14 @@ def errors(model, events=held_out, **options):
 
 trial = {"steps": TRIAL_STEPS, "pulses": 32, "max_pulses": 32, "validations": 1}
 trials = {name: experiment(RECIPE, data, selection=name, **trial) for name in selections}
+trials["uniform, another seed"] = experiment(RECIPE, data, selection="uniform", seed=1, **trial)
 paired({name: errors(run) for name, run in trials.items()}, data)
 
 # %% [markdown]
-# Here it does not hold: both rankings are better. A typical event has about 65 pulses, and two
-# thirds of them are auxiliary. So a uniform 32 throws away half of the real light. At a cap of 128,
-# nearly nine events in ten would lose nothing at all. A finding belongs to the conditions under
-# which it was made.
+# Here it does not hold: both rankings are better, by more than the seeds differ. A typical event
+# has about 65 pulses, and two thirds of them are auxiliary. So a uniform 32 throws away half of the
+# real light. At a cap of 128, nearly nine events in ten would lose nothing at all. A finding
+# belongs to the conditions under which it was made.
 #
 # ## What four draws buy
 #
@@ -220,7 +221,8 @@ paired({name: errors(trials["uniform"], over_cap, draws=n) for name, n in draws.
 #
 # The network has one output for each pulse, and must sum them up in one answer. That is called
 # **pooling**. We let it learn a weight for each pulse, and take the weighted mean. The recipe takes
-# non-auxiliary pulses first, up to 64 in training and 128 afterwards.
+# non-auxiliary pulses first, which does not depend on how much noise comes before the light. Its
+# cap is 64 in training, and 128 afterwards.
 
 # %%
 checks = {"validations": 5, "validation_events": 2000}
@@ -233,9 +235,9 @@ paired({"line fit": line_fit, RECIPE: kit.angular_error(vectors, held_out.truth)
 
 # %% [markdown]
 # It beats the line fit too. Here are its pooling weights on the small event that it is surest of.
-# Large, dark markers count the most, and the auxiliary pulses count for next to nothing. By then
-# each output has read the whole event, so a heavy pulse is where the answer is *collected*, and not
-# always where the evidence lies.
+# Large, dark markers count the most, and the auxiliary pulses count for next to nothing. When the
+# pooling happens, each output has read the whole event, so a heavy pulse is where the answer is
+# *collected*, and not always where the evidence lies.
 
 # %%
 model = run.model

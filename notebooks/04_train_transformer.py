@@ -135,7 +135,7 @@ torch.allclose(our_block(x), block(x, mask=None), atol=1e-5)
 # %% [markdown]
 # That is the kit's block, which also learns a scale and a shift after each LayerNorm. A transformer
 # is a stack of them. One extra learnt token, the **class token**, stands in front of the pulses and
-# gathers the answer for the head.
+# gathers what the network's last MLP needs for the answer.
 #
 # ## Does the Fourier code pay?
 #
@@ -174,7 +174,7 @@ runs = {name: experiment("iseecube-small", data, **trial, **own) for name, own i
 paired({name: errors(run) for name, run in runs.items()}, data)
 
 # %% [markdown]
-# With or without the code, the model is still close to guessing, at 1.571. The code's authors
+# The code helps a little, but the model is still close to guessing, at 1.571. The code's authors
 # trained for days, and a hundred steps cannot show what it is worth then. When time is short,
 # features that we work out for the network pay far more. So let us go further that way.
 #
@@ -187,7 +187,8 @@ paired({name: errors(run) for name, run in runs.items()}, data)
 #    event. The network has only a correction to learn.
 # 3. **Turning** rotates each event so that this track always comes from the same azimuth, and
 #    rotates the answer back. What is learnt for one side then serves for all.
-# 4. A **modern block** starts out changing nothing, and normalises its queries and keys too.
+# 4. A **modern block** has its last layers start at zero, so that at first it passes its input on
+#    unharmed. It also puts the queries and keys through LayerNorm, which keeps the logits small.
 #
 # The first makes events much shorter, and attention's work grows with the square of the length.
 
@@ -219,10 +220,10 @@ for name, change in changes.items():
 paired(ablation, data)
 
 # %% [markdown]
-# Read each row against the second. An idea has earned its place if taking it out costs clearly more
-# than a change of seed does. In the saved run, the fitted features and the modern block pass that
-# test. Turning does not: this experiment cannot tell it from luck. That does not prove it useless.
-# It would take more seeds and more events to say.
+# Compare each row's difference with the second row's. An idea has earned its place if taking it out
+# costs clearly more than a change of seed does. In the saved run, the fitted features and the
+# modern block pass that test. Turning does not: this experiment cannot tell it from luck. That does
+# not prove it useless. It would take more seeds and more events to say.
 #
 # All of this holds for a short run. Given more time, a network may learn for itself some of what we
 # hand it here.
@@ -267,8 +268,10 @@ def turned(points, azimuth):
 
 
 # %% tags=["check"]
-toy = np.array([[0.0, 2, 5], [1, 0, -1]])
-solved = expect(turned(toy, np.pi / 2), [[2, 0, 5], [0, -1, -1]], "Rotate by minus the azimuth.")
+toy = np.array([[4.0, 3, 2], [0, 5, -1]])
+solved = expect(
+    turned(toy, np.arctan2(3, 4)), [[5, 0, 2], [3, 4, -1]], "Rotate by minus the azimuth."
+)
 
 # %% [markdown]
 # ### Exercise 3: your own ablation
@@ -278,16 +281,17 @@ solved = expect(turned(toy, np.pi / 2), [[2, 0, 5], [0, -1, -1]], "Rotate by min
 
 
 # %% tags=["exercise"]
-def later_pulses(names):
+def single_pulses(names):
     """The list of those names that tell of a sensor's single pulses."""
     ...
 
 
 # %% tags=["check"]
 names = run.model.inputs.columns
-if expect(later_pulses(names), names[-18:], "str.startswith takes a tuple."):
-    blind = experiment(RECIPE, data, steps=STEPS, validations=1, hide=later_pulses(names))
-    display(paired(ablation | {"without later pulses": errors(blind)}, data))
+found = single_pulses(names)
+if expect(found and sorted(found), sorted(names[-18:]), "str.startswith takes a tuple."):
+    blind = experiment(RECIPE, data, steps=STEPS, validations=1, hide=list(found))
+    display(paired(ablation | {"without single pulses": errors(blind)}, data))
 
 # %% [markdown]
 # ## Sources

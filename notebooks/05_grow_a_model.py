@@ -104,7 +104,8 @@ parent
 # %% [markdown]
 # `kit.grow` applies our trick to a whole model. In DynEdge, every graph layer's output goes into
 # one shared layer near the end. So a new graph layer is just more inputs to that one, at zero
-# weight. The child starts with its parent's answers.
+# weight. The child starts with its parent's answers. The printout lists the layers that are new or
+# wider; `post` is that shared one.
 
 # %%
 child, growth = kit.grow(parent.model, **large)
@@ -118,8 +119,9 @@ print(f"largest change in a prediction: {abs(after - before).max():.4f}")
 #
 # A child that trains will surely improve, but so would the parent. So we need controls.
 #
-# 1. *Train on:* the parent gets `STEPS` more, at its own size.
-# 2. *Grow:* the child gets `STEPS`, at the same settings.
+# 1. *Train on:* the parent gets `STEPS` more, at its own size. We do this with two seeds.
+# 2. *Grow:* the child gets `STEPS`, with no weights frozen (`frozen=0`) and at the full learning
+#    rate (`thawed_rate=1`).
 # 3. *Grow cautiously,* as QuData did. At first the old weights are frozen, so that the new ones'
 #    early, wild gradients cannot harm them. Then all learn, in smaller moves. This is the kit's
 #    default.
@@ -130,13 +132,14 @@ print(f"largest change in a prediction: {abs(after - before).max():.4f}")
 further = {"init": parent.path, "steps": STEPS, "seed": 1, **common}
 ways = {
     "train on": experiment(RECIPE, data, **small, **further),
+    "train on, another seed": experiment(RECIPE, data, **small, **further | {"seed": 2}),
     "grow": experiment(RECIPE, data, **large, **further, frozen=0, thawed_rate=1),
     "grow cautiously": experiment(RECIPE, data, **large, **further),
     "start again": experiment(RECIPE, data, steps=2 * STEPS, **large, **common),
 }
 
 # %% [markdown]
-# The figure shows the validation scores. Three of the curves begin where the parent's ends.
+# The figure shows the validation scores. All but one of the ways begin where the parent's ends.
 
 # %%
 plt.plot(parent.history.step, parent.history.score, "k.-", label="parent")
@@ -159,21 +162,22 @@ outcome = {name: errors(run) for name, run in ways.items()}
 paired(outcome | {"the parent": errors(parent)}, data)
 
 # %% [markdown]
-# Every way beats the parent. Without the controls, we would have given growth the credit for that.
-# But training on gains about as much, so most of the gain is just more training. In the saved run,
-# the cautious way even loses to training on, and starting again is best.
+# Every way ends with a lower score than the parent's. Without the controls, we would have given
+# growth the credit for that. But most of the gain is just more training. In the saved run, growing
+# is ahead of training on by only about its interval, which is too little to build on. The cautious
+# way is behind, and starting again is best.
 #
-# So growth does not pay here. Our parent is seconds old: it has little to protect, and little is
-# lost by throwing it away. QuData's parent had trained for days, and starting again was out of
-# their reach. That is the case for which growth is made, and one that this lesson is too short to
-# test.
+# So there is no clear case for growth here. Our parent is seconds old: it has little to protect,
+# and little is lost by throwing it away. QuData's parent had trained for days, and starting again
+# was out of their reach. That is the case for which growth is made, and one that this lesson is too
+# short to test.
 #
 # ## Fine-tuning
 #
 # **Fine-tuning** is training on from somebody else's model. The kit's **shipped weights** have seen
 # millions of simulated events, but not one real one. With `DATA` set to a few of the competition's
-# files, this cell teaches one of them what the simulator got wrong. The **learning rate**, the size
-# of each step, is low: a high one would wipe out more than a short run can teach.
+# files, this cell teaches one of them what the simulator got wrong. The learning rate is low: a
+# high one would wipe out more than a short run can teach.
 
 # %%
 shipped, some = kit.shipped_weights() / "transformer.safetensors", held_out[: EVENTS // 4]
@@ -212,8 +216,9 @@ if layers := new_layers(3):
     first, second = layers
     y = x + second(first(x).relu())
     y.square().sum().backward()
-    found = [torch.equal(y, x), bool(second.weight.grad.any())]
-solved = expect(found, [True, True], "Zero the weight and bias of one layer, and only of that one.")
+    learns = bool(second.weight.grad.any() or first.weight.grad.any())
+    found = ["the same" if torch.equal(y, x) else "changed", "able to learn" if learns else "stuck"]
+solved = expect(found, ["the same", "able to learn"], "Zero the second layer, and only that.")
 
 # %% [markdown]
 # ### Exercise 2: freeze the old weights
@@ -229,8 +234,12 @@ def frozen_gradient(gradient, kept):
 
 
 # %% tags=["check"]
-wanted = [[0, 0], [0, 0], [1, 1]]
-solved = expect(frozen_gradient(torch.ones(3, 2), 2), wanted, "A unit's weights are a row.")
+gradient = torch.ones(3, 2)
+found = frozen_gradient(gradient, 2)
+if found is not None and not gradient.all():
+    print("Not yet: the gradient itself has changed. Work on gradient.clone().")
+else:
+    solved = expect(found, [[0, 0], [0, 0], [1, 1]], "A unit's weights are a row.")
 
 # %% [markdown]
 # ## Sources

@@ -84,11 +84,12 @@ lab.table()[["score", "seconds per million"]].round(4)
 # The number after `@` is the member's cap. The last column is its price on this machine.
 #
 # A good member is accurate, and also *different*. The table below gives the correlation of two
-# members' errors over the events. At 1, the second would add nothing. Background events make every
-# pair look alike, since all members fail on them.
+# members' errors over the events. Near 1, they fail on the same events. Background events make
+# every pair look alike, since all members fail on them.
 
 # %%
-lab.correlations().round(2)
+names = [name.split("-small")[0] for name in lab.names]
+lab.correlations().round(2).set_axis(names, axis=1)
 
 # %% [markdown]
 # ## The plain mean
@@ -122,7 +123,7 @@ paired({name: kit.angular_error(answers[name], truth) for name in list(answers)[
 #
 # Better members deserve more weight. The blend is then a weighted sum, and we search for the
 # weights with the best score on the fitting events. **Powell's method** needs no gradient: it tries
-# one direction after another, and goes as far along each as pays.
+# one way of changing the weights after another, and follows each as far as pays.
 
 
 # %%
@@ -150,12 +151,13 @@ answers["fitted weights"] = blend(weights, vectors)
 paired({name: kit.angular_error(found, truth) for name, found in answers.items()}, data)
 
 # %% [markdown]
-# Most of the weight goes to the best member, and the loss is gone. But the gain over that member is
-# so small that the saved run cannot tell it from zero. Much weaker members have little to add.
+# Most of the weight goes to the best member, and the blend no longer trails it. But the gain over
+# that member is so small that the saved run cannot tell it from zero. Much weaker members have
+# little to add.
 #
 # ## When the members are equals
 #
-# So when does blending pay? We try two models that are equally good, and differ only in their seed.
+# So when does blending pay? We try two models that differ only in their seed, and so only by luck.
 # The first is from lesson 4's ablation, if you have run it.
 
 # %%
@@ -167,8 +169,9 @@ found = {"one twin": one, "the other": other, "their mean": one + other}
 paired({name: kit.angular_error(own, truth) for name, own in found.items()}, data)
 
 # %% [markdown]
-# Now the plain mean beats both, since their random mistakes partly cancel. To gain from a blend,
-# make its members about equally good.
+# This time the plain mean is ahead of both, since their random mistakes partly cancel. The gain is
+# small, and in the saved run only just outside its interval. That is typical: the 12th place's
+# blend of six gained 0.006 over its best member.
 #
 # ## Which members to keep
 #
@@ -189,7 +192,7 @@ lab.elimination().round(4)
 # Least squares finds weights in one line, but for another loss than our metric. In a **vote**, a
 # member that disagrees too much with the best one is ignored for that event. A **stacker** is a
 # small network that corrects the weighted sum. The control here is Powell's method, and a positive
-# difference is a loss.
+# difference means worse.
 
 # %%
 lab.methods(KEEP).rename(columns={"95% within": "interval (±)"}).round(4)
@@ -224,7 +227,7 @@ plt.show()
 # ## What we learnt
 #
 # - Add vectors as they come, because their lengths are confidences.
-# - A plain mean helps only if the members are about equally good. Otherwise, fit weights.
+# - A plain mean can help a little if the members are about equally good. Otherwise, fit weights.
 # - Choose on one set of events, and report on another.
 #
 # ## Exercises
@@ -261,7 +264,9 @@ def fit_weights(vectors, truth):
 
 
 # %% tags=["check"]
-if expect(fit_weights(fitting, fitting_truth), weights, "Use minimize as above.", tolerance=0.05):
+x, y, _ = np.eye(3)
+toy = np.array([[x], [y]]), kit.unit([3 * x + y])  # two members, and one event
+if expect(fit_weights(*toy), [0.75, 0.25], "Score the arguments, not `fitting`.", tolerance=0.02):
     few = fitting[:, :20], fitting_truth[:20]
     for name, own in [("fitted on all", weights), ("fitted on 20", fit_weights(*few))]:
         seen, unseen = kit.score(blend(own, few[0]), few[1]), kit.score(blend(own, vectors), truth)

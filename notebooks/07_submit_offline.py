@@ -75,9 +75,10 @@ report = kit.submit(data, weights, OUT, TIME_LIMIT, started=STARTED)
 report
 
 # %% [markdown]
-# The table counts events for each member. *Extra views* are further draws of pulses (lesson 3). The
-# bars show where the time went. With few events it is mostly start-up, and with a million it should
-# be nearly all networks.
+# The table counts the events that each member answered, that were *dropped* for want of time, and
+# on which it *failed* with an error. Then come its *extra views*, which are further draws of pulses
+# (lesson 3), and how many of those were dropped. The bars below show where the time went. With few
+# events, start-up is a large part of it. With a million it should be nearly all networks.
 #
 # Before it scores, Kaggle shows the notebook only three test events. The kit then also tries each
 # member on full-size batches, and stops with an error if one fails, while you can still see it.
@@ -89,9 +90,9 @@ print(f"{OUT} is valid, with {kit.check(OUT, data):,} rows.")
 # %% [markdown] tags=["lesson"]
 # ## How it works
 #
-# That was the whole job. The rest of this notebook builds the same loop by hand; `kit bundle`
-# leaves it out of the copy for Kaggle. We make a small test set of four files, and take two of the
-# kit's shipped models as members.
+# That was the whole job. The rest of this notebook builds the same loop by hand. The command
+# `kit bundle` packs the kit and its weights into a **bundle** for Kaggle, and leaves this part out.
+# We make a small test set of four files, and take two of the kit's shipped models as members.
 
 # %% tags=["lesson"]
 import tempfile
@@ -187,8 +188,9 @@ plt.show()
 
 # %% [markdown] tags=["lesson"]
 # When time is short, the control gives the first files everything and the last files nothing.
-# Sharing gives two members to some files only if every file gets one. That is the better bargain.
-# In lesson 6, the first member gained far more over the line fit than the others added.
+# Sharing gives every file its first member, and spends only what is left on second ones. That is
+# the better bargain. In lesson 6, the first member gained far more over the line fit than the
+# others added.
 #
 # `kit.submit` follows the same plan in finer steps. It checks the clock after every batch of a few
 # hundred events. It also builds each batch's features once for all members that read the same ones,
@@ -219,9 +221,9 @@ solved = expect(fair_share(90, [200, 50, 50]), 60, "Share in proportion to the e
 # %% [markdown] tags=["lesson"]
 # ### Exercise 2: the file's two columns
 #
-# Kaggle wants angles, and refuses the whole file for one bad value. Turn vectors of any length into
-# an azimuth from 0 to $2\pi$, and a zenith from 0 to $\pi$. The azimuth is 0 along x and $\pi / 2$
-# along y, and the zenith is 0 along z.
+# Kaggle wants angles, and refuses the whole file for one bad value. Turn vectors of any length
+# above zero into an azimuth from 0 to $2\pi$, and a zenith from 0 to $\pi$. The azimuth is 0 along
+# x and $\pi / 2$ along y, and the zenith is 0 along z.
 
 
 # %% tags=["exercise", "lesson"]
@@ -232,7 +234,11 @@ def angles(vectors):
 
 # %% tags=["check", "lesson"]
 some = ours[:50].astype(float)
-solved = expect(angles(some), kit.to_angles(some), "np.arctan2 gives negative angles too.")
+solved = expect(
+    angles(some),
+    kit.to_angles(some),
+    "These vectors are not of length 1, and np.arctan2 gives negative angles too.",
+)
 
 # %% [markdown] tags=["lesson"]
 # ## Sources

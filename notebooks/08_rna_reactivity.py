@@ -69,8 +69,8 @@ measured
 
 # %% [markdown]
 # Without the competition's files, these are *synthetic* chains of hairpins, far simpler than real
-# RNA. Their scores say nothing about the leaderboard. Here is one that was measured well, and one
-# that was not.
+# RNA. Their scores say nothing about the leaderboard. Here is one that was measured well, and so
+# passes the competition's filter, and one that was not.
 
 # %%
 kit.rna.plots.reactivity(measured[[np.argmax(measured.clean), np.argmin(measured.clean)]])
@@ -88,6 +88,9 @@ kit.rna.plots.reactivity(measured[[np.argmax(measured.clean), np.argmin(measured
 # $d$:
 #
 # $$\text{loss} = |d| \; \mathrm{erf}\left(\frac{|d|}{\sigma\sqrt 2}\right).$$
+#
+# The *error function* $\mathrm{erf}$ gives that chance for errors that follow a bell curve. It
+# rises from 0 to 1.
 
 # %%
 from kit.rna.training import base_losses
@@ -104,17 +107,19 @@ plt.legend()
 plt.show()
 
 # %% [markdown]
-# With no error bar, the loss is the metric itself. Inside its error bar a measurement hardly pulls
-# at all, but far outside, it pulls as hard as an exact one.
+# With no error bar, the loss is the metric itself. A miss that is much smaller than the error bar
+# hardly pulls on the model. From about one error bar on, the curve is about as steep as for an
+# exact measurement.
 #
 # ## A test for longer sequences
 #
-# The network alternates lesson 4's transformer block with **convolutions**, layers that see eight
-# bases to either side. It is never told *where* a base is, because position 400 would be new to it
-# in the test set.
+# The network alternates lesson 4's transformer block with **convolutions**. A convolution applies
+# the same weights to a window around each base, here eight bases to either side. It is never told
+# *where* a base is, because position 400 would be new to it in the test set.
 #
 # Will it work on longer sequences? A random hold-out cannot tell us. So we train on the *middles*
-# of the shorter sequences, and score their ends and the longest sequences.
+# of the shorter sequences, and hold out their ends and the longest sequences. The first experiment
+# scores those two kinds apart.
 
 # %%
 from kit.rna.splits import split
@@ -122,7 +127,8 @@ from kit.rna.splits import split
 training, held_out = split(measured, "lengths")
 held_out = held_out.passing  # those that were measured well
 scored = [held_out[i] for i in range(len(held_out)) if held_out[i].scored.any()]
-training, held_out
+longer = np.array([one.lengths[0] > training.lengths.max() for one in scored])
+print(f"the ends of {sum(~longer):,} training sequences, and {sum(longer):,} longer ones")
 
 
 # %%
@@ -149,15 +155,18 @@ model = train(loss="mae")
 plain = errors(rna.predict(model, held_out))
 
 label = "synthetic sequences" if files.synthetic else "sequences"
-paired({"each letter's median": errors(medians[held_out.bases]), "the network": plain}, label)
+control = errors(medians[held_out.bases])
+for name, rows in [("ends", ~longer), ("longer", longer)]:
+    both = {"each letter's median": control[rows], "the network": plain[rows]}
+    display(paired(both, f"{label}, {name}"))
 
 # %% [markdown]
-# The network is clearly better, at places and lengths that it has never seen.
+# The network is clearly better, both at places and at lengths that it has not trained on.
 #
 # ## Does the new loss pay?
 #
-# That run had the plain loss, `mae`. Now we try the one that reads error bars, and as always a
-# second seed.
+# That run had the plain loss, `mae`, which is the mean absolute error. Now we try the one that
+# reads error bars, and as always a second seed.
 
 # %%
 others = {
@@ -179,8 +188,8 @@ paired({"plain": plain} | outcome, label)
 # - To learn whether a model will cope with new conditions, hold those conditions out.
 # - A sound idea may show no gain in your experiment. Report the tie.
 #
-# The manual's page on RNA goes on from here: features from the physics of folding, blending, and
-# the submission.
+# In the kit's checkout, `docs/rna.md` goes on from here: features from the physics of folding,
+# blending, and the submission.
 #
 # ## Exercises
 #
@@ -197,7 +206,7 @@ def hairpin(side, loop):
 
 
 # %% tags=["check"]
-if expect(hairpin("GGAC", "AAAA"), "GGACAAAAGUCC", "A pairs with U, and G with C."):
+if expect(hairpin("GGAC", "AAAA"), "GGACAAAAGUCC", "Reverse the side; A pairs with U, G with C."):
     chain = "AACAA" + hairpin("GCAUCGGA", "AACAA") + "AACAA"
     found = rna.predict(model, chain).mean(axis=1)
     print(f"stem {found[np.r_[5:13, 18:26]].mean():.2f}, loop {found[13:18].mean():.2f}")

@@ -134,7 +134,8 @@ for place in (len(order) // 30, len(order) // 2):
 # ## Does it keep its promise?
 #
 # The **coverage** is the share of events whose truth really lies within the radius. It should be
-# 68% for `radius_68`.
+# 68% for `radius_68`. The radii are a promise only about events whose light is the neutrino's, so
+# we leave the background out.
 
 
 # %%
@@ -199,8 +200,8 @@ plt.show()
 #
 # ## Your own event
 #
-# `kit.reconstruct` also takes a plain table, with a row for each pulse. We make one from the
-# physics of lesson 1. A muon comes from a direction of our choice. Its Cherenkov light reaches a
+# `kit.reconstruct` also takes a plain table, with a row for each pulse. We make one from lesson 1's
+# picture of a track. A muon comes from a direction of our choice. Its Cherenkov light reaches a
 # sensor a little after the muon has passed, and later still if it scatters on the way.
 
 # %%
@@ -210,11 +211,12 @@ rng, sensors = np.random.default_rng(0), events.geometry.xyz
 source = kit.to_vectors(AZIMUTH, ZENITH)
 ahead = (sensors - [0, 0, 200]) @ -source  # metres along the track
 aside = np.linalg.norm(sensors - [0, 0, 200] + ahead[:, None] * source, axis=1)  # and from it
-photons = rng.poisson(150 / (aside + 5) * np.exp(-aside / 35))
+photons = rng.poisson(150 / (aside + 5) * np.exp(-aside / 35))  # a guess at how the light fades
 
 lit = np.repeat(np.arange(len(sensors)), photons)
+# The muon covers 0.2998 m in a nanosecond. Its cone trails by 0.917 m for each metre to the side.
 unscattered = (ahead[lit] + 0.917 * aside[lit]) / 0.2998
-times = unscattered + rng.exponential(0.05 * aside[lit] ** 2)
+times = unscattered + rng.exponential(0.05 * aside[lit] ** 2)  # far light has scattered more
 mine = pd.DataFrame(sensors[lit], columns=["x", "y", "z"]).assign(time=times).astype(float).round(1)
 mine.head(3)
 
@@ -274,7 +276,7 @@ def alerts(table):
 
 
 # %% tags=["check"]
-toy = pd.DataFrame({"background": [0.05, 0.5, 0.05], "radius_90": [0.1, 0.1, 0.2]})
+toy = pd.DataFrame({"background": [0.09, 0.11, 0.05], "radius_90": [0.17, 0.1, 0.18]})
 if expect(alerts(toy), [True, False, False], "The radii are in radians."):
     chosen = table[alerts(table)]
     share, interval = coverage(chosen.error, chosen.radius_90)

@@ -114,7 +114,7 @@ def test_a_paired_difference_is_seen_through_far_greater_luck(data):
     [
         (None, "Not done yet."),
         ([1, 2, 3], "the shape is (3,), and should be (2,). A hint."),
-        ([1, np.nan], "it has nan where it should have 2"),
+        ([1, np.nan], "the entry [1] is nan, and should be 2"),
         (["1", "2"], "Not yet"),
         (torch.tensor([1.0, 2.0], requires_grad=True), "Correct."),
     ],

@@ -153,7 +153,7 @@ def _guess(x: float, y: float, z: float, t: float, heading: Triple, track: bool)
     return x, y, z, t, dx * scale, dy * scale, dz * scale, CONE_DELAY if track else GROUP_INDEX
 
 
-@inline
+@jitable
 def _start(hits: np.ndarray, count: int, track: bool) -> tuple:
     """A line fit that is repeated with less weight on its outliers; or the centre of the charge."""
     x0 = y0 = z0 = t0 = vx = vy = vz = 0.0
@@ -174,7 +174,7 @@ def _start(hits: np.ndarray, count: int, track: bool) -> tuple:
     return _guess(x0 + 3, y0, z0, t0 - 30, (vx + 1e-3, vy, vz), track)
 
 
-@inline
+@jitable
 def _fit(hits: np.ndarray, count: int, track: bool, system: np.ndarray) -> tuple[tuple, float]:
     """Damped Gauss-Newton steps, in which outliers count for little: a guess, and its misfit."""
     guess, leeway, misfit = _start(hits, count, track), 40.0, 0.0  # forgiving at first
@@ -205,7 +205,7 @@ def _fit(hits: np.ndarray, count: int, track: bool, system: np.ndarray) -> tuple
     return guess, misfit / count
 
 
-@inline
+@jitable
 def _solve(system: np.ndarray, size: int) -> None:
     """Gaussian elimination on the lower half. The solution replaces the last column."""
     for pivot in range(size - 1, 0, -1):
@@ -228,7 +228,7 @@ def fitted_features(
     _fitted(events.pulses, events.geometry.xyz, spans, chosen, hits, np.empty((7, 8)), out, first)
 
 
-@inline
+@jitable
 def _hit(hits: np.ndarray, i: int, pulses: tuple, xyz: np.ndarray, pulse: int, start: int) -> None:
     """A row of x, y, z, time, charge and dimness."""
     sensor, time, charge, _ = pulses

@@ -36,5 +36,5 @@ def turned(points, azimuth):
 
 
 # %% tags=["solution"]
-def later_pulses(names):
+def single_pulses(names):
     return [name for name in names if name.startswith(("pulse_", "quartile_"))]

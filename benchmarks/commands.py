@@ -132,4 +132,4 @@ def triage() -> Iterator[dict[str, Any]]:
         while any(replicas.busy for replicas in predictor.replicas.values()):
             sleep(0.1)  # the batch that the deadline cut off
         answered[side] = 100 * np.isfinite(found[~np.asarray(events.unrelated)]).mean()
-    yield {"work": "second opinions in half the time", **answered, "unit": "% of neutrinos"}
+    yield {"work": "second opinions under a tight limit", **answered, "unit": "% of neutrinos"}

@@ -85,9 +85,11 @@ def _in_space(figure: Any, one: Events, arrows: Mapping[str, np.ndarray]) -> Non
     space.zaxis.set_rotate_label(False)
     space.zaxis.label.set_rotation(90)
     if named:
-        # Nearly side on, but never along an axis, whose labels would then collide.
-        quarters, within = divmod(np.degrees(np.arctan2(way[1], way[0])) - 90, 90)
-        space.view_init(18, 90 * quarters + np.clip(within, 35, 55))
+        # From where no arrow is seen end on. Along an axis, that axis's labels would collide.
+        sides = np.add.outer([0, 90, 180, 270], [35, 55]).ravel()
+        ways = unit(np.stack([np.ravel(vector) for vector in named.values()]))
+        end_on = abs(to_vectors(np.radians(sides), np.radians(np.full(8, 72))) @ ways.T).max(axis=1)
+        space.view_init(18, sides[end_on.argmin()])
         space.legend(loc="upper left")
 
 

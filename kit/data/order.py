@@ -75,28 +75,31 @@ def sort_pulses(
 
     Pulses are dealt into buckets of time, which nearly sorts them, and Shell's sort does the rest.
     """
+    if start == end:
+        return
     earliest, latest = np.inf, -np.inf
     for pulse in range(start, end):
         now = time[np.uint64(pulse)]  # unsigned: no wrap-around test
         earliest, latest = now if now < earliest else earliest, now if now > latest else latest
     used = min(BUCKETS * (end - start), len(buckets) - 1)
-    scale = (used - 1) / (latest - earliest + 1)
+    # In whole numbers, so that no rounding can put a pulse into two different buckets.
+    scale = (used << 32) // (int(latest - earliest) + 1)
 
     for bucket in range(used + 1):
         buckets[np.uint64(bucket)] = 0
     for pulse in range(start, end):
-        buckets[np.uint32((time[np.uint64(pulse)] - earliest) * scale)] += 1
+        buckets[np.uint32(int(time[np.uint64(pulse)] - earliest) * scale >> 32)] += 1
     before = fullest = 0
     for bucket in range(used + 1):  # from counts to first places
         count = buckets[np.uint64(bucket)]
         buckets[np.uint64(bucket)] = before
         before, fullest = before + count, count if count > fullest else fullest
     for pulse in range(start, end):
-        own = np.uint32((time[np.uint64(pulse)] - earliest) * scale)
+        own = np.uint32(int(time[np.uint64(pulse)] - earliest) * scale >> 32)
         order[np.uint64(start + buckets[own])] = pulse
         buckets[own] += 1
 
-    gap = fullest // 64 * 4 + 1
+    gap = fullest // 64 * 4 + 1  # no pulse is further from its place than its bucket is long
     while gap:
         for place in range(start + gap, end):
             new = order[np.uint64(place)]

@@ -235,7 +235,7 @@ paired({"line fit": line_fit, RECIPE: kit.angular_error(vectors, held_out.truth)
 
 # %% [markdown]
 # It beats the line fit too. Here are its pooling weights on the small event that it is surest of.
-# Large, dark markers count the most, and the auxiliary pulses count for next to nothing. When the
+# Large, dark markers count the most, and most auxiliary pulses count for next to nothing. When the
 # pooling happens, each output has read the whole event, so a heavy pulse is where the answer is
 # *collected*, and not always where the evidence lies.
 

@@ -164,7 +164,7 @@ paired(outcome | {"the parent": errors(parent)}, data)
 # %% [markdown]
 # Every way ends with a lower score than the parent's. Without the controls, we would have given
 # growth the credit for that. But most of the gain is just more training. In the saved run, growing
-# is ahead of training on by only about its interval, which is too little to build on. The cautious
+# is ahead of training on by no more than a change of seed is, so we call that a tie. The cautious
 # way is behind, and starting again is best.
 #
 # So there is no clear case for growth here. Our parent is seconds old: it has little to protect,

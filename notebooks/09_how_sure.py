@@ -128,8 +128,8 @@ for place in (len(order) // 30, len(order) // 2):
     kit.plots.sky_map(events[order[place]])
 
 # %% [markdown]
-# A long, bright track is pinned down to about a degree. The fainter event could have come from a
-# region tens of degrees across. One radius could never suit both.
+# A long track is pinned down to about a degree. The fainter event could have come from a region
+# tens of degrees across. One radius could never suit both.
 #
 # ## Does it keep its promise?
 #

@@ -16,7 +16,7 @@ NETWORK |= {"embedding_hidden": 128, "head_widths": [256, 128], "turn": False, "
 NETWORK |= {"pulses": 192, "max_pulses": 384}
 SETTINGS: dict[str, Any] = {"tokens": 2_048, "step_events": 512, "ema": 0.995, "augment": "resplit"}
 SETTINGS |= {"validation_events": 4_000, "resume": True}
-SEED, EVENTS, STEPS, PROCESSES = 1004, 2_000_000, 1_800, 2
+SEED, EVENTS, STEPS, PROCESSES = 1004, 2_000_000, 1_730, 2
 
 
 def surveyed_geometry() -> Path | None:

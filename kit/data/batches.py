@@ -180,8 +180,9 @@ def _sample(
         start, end, spare_left = starts[row], ends[row], 0
         if end - start <= cap:
             continue
-        for pulse in range(start, end if ranked else start):
-            spare_left += auxiliary[pulse]
+        if ranked:
+            for pulse in range(start, end):
+                spare_left += auxiliary[pulse]
         left = end - start - spare_left
         wanted, spare_wanted = (cap, 0) if left > cap else (left, cap - left)
         state, taken = _scramble(_scramble(np.uint64(event_id[row])) + key), 0

@@ -9,11 +9,11 @@ import numpy as np
 
 from kit.data.events import SPEED, Events
 from kit.data.geometry import ICECUBE, Rule, make_rule, mark_coincident
+from kit.data.order import tasks
 from kit.directions import unit
 from kit.environment import in_threads, inline, jit, jitable
 from kit.errors import KitError
 
-EVENTS_PER_TASK = 5_000
 CHARGE_WEIGHTED_SHARE = 0.58
 
 GROUP_INDEX = 1.356  # light in ice is this much slower than a muon
@@ -49,15 +49,15 @@ def line_fit_or_zero(events: Events, neighbours: bool = True) -> np.ndarray:
     """As `line_fit`, but zero for an event through which no line can be drawn."""
     geometry, core = events.geometry, events.geometry.deepcore
     rule = make_rule(geometry, places=np.where(core, 1, 3), window=np.where(core, 180, 350))
-    vectors, selecting = np.zeros((len(events), 3)), (neighbours, geometry.detector == ICECUBE)
+    selecting = neighbours, geometry.detector == ICECUBE
 
-    def fit_from(start: int) -> None:
-        offsets = events.offsets[start : start + EVENTS_PER_TASK + 1]
-        scratch = np.full(len(geometry), -np.inf), np.empty(np.diff(offsets).max(), bool)
-        _fit_events(offsets, events.pulses, geometry.xyz, rule, selecting, scratch, vectors[start:])
+    def fit(offsets: np.ndarray) -> np.ndarray:
+        vectors, longest = np.zeros((len(offsets) - 1, 3)), np.diff(offsets).max(initial=0)
+        scratch = np.full(len(geometry), -np.inf), np.empty(longest, bool)
+        _fit_events(offsets, events.pulses, geometry.xyz, rule, selecting, scratch, vectors)
+        return vectors
 
-    in_threads(fit_from, range(0, len(events), EVENTS_PER_TASK))
-    return vectors
+    return np.concatenate(in_threads(fit, tasks(events.offsets)))
 
 
 @jit
@@ -75,8 +75,9 @@ def _fit_events(
     for event in range(len(offsets) - 1):
         start, end, near = offsets[event], offsets[event + 1], neighbours and in_icecube
         sensor, time, charge = sensors[start:end], times[start:end], charges[start:end]
-        for pulse in range(start, end if neighbours and not near else start):
-            near |= auxiliary[pulse]
+        if neighbours and not near:
+            for pulse in range(start, end):
+                near |= auxiliary[pulse]
         # Selections from strict to loose: with a neighbour, not auxiliary, all.
         for selection in range(0 if near else 1, 3):
             if selection == 0:

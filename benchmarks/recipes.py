@@ -28,14 +28,15 @@ RUNS: dict[str, dict[str, Any]] = {
     "with the vector head": WHOLE | {"head": "vector"},
     **{f"`{name}`": {"recipe": name} for name in kit.RECIPES if name.endswith("-small")},
     "`iseecube-small`, first light, fitted": FITTED,
-    "the same, twice as long": FITTED | {"minutes": 2 * MINUTES},
+    "the same, four times as long": FITTED | {"minutes": 4 * MINUTES},
+    f"`{SENSOR}`, twice as long": {"minutes": 2 * MINUTES},
 }
 
 
 def main(folder: Path) -> None:
-    kit.simulate(folder / "data", 250_000, 0)
+    kit.simulate(folder / "data", 400_000, 0)
     (folder / "data" / UNRELATED_FILE).unlink()
-    events = kit.simulate_events(20_000, seed=2028)
+    events = kit.simulate_events(40_000, seed=2028)
     bright, first = events.counts >= 1_000, None
     print(
         f"{MINUTES:g} minutes each. Line fit: {kit.score(kit.line_fit(events), events.truth):.3f}\n"

@@ -220,10 +220,13 @@ for name, change in changes.items():
 paired(ablation, data)
 
 # %% [markdown]
-# Compare each row's difference with the second row's. An idea has earned its place if taking it out
-# costs clearly more than a change of seed does. In the saved run, the fitted features and the
-# modern block pass that test. Turning does not: this experiment cannot tell it from luck. That does
-# not prove it useless. It would take more seeds and more events to say.
+# The second row changes only the seed, and yet the saved run calls it better. An interval allows
+# for the luck of the events, but not for the luck of the training.
+#
+# So an idea has earned its place only if taking it out costs clearly more than a change of seed
+# does. The fitted features and the modern block pass that test. Turning does not: this experiment
+# cannot tell it from luck. That does not prove it useless. It would take more seeds and more events
+# to say.
 #
 # All of this holds for a short run. Given more time, a network may learn for itself some of what we
 # hand it here.

@@ -170,7 +170,7 @@ paired({name: kit.angular_error(own, truth) for name, own in found.items()}, dat
 
 # %% [markdown]
 # This time the plain mean is ahead of both, since their random mistakes partly cancel. The gain is
-# small, and in the saved run only just outside its interval. That is typical: the 12th place's
+# small: the saved run cannot tell the mean from the luckier twin. That is typical: the 12th place's
 # blend of six gained 0.006 over its best member.
 #
 # ## Which members to keep

@@ -180,7 +180,7 @@ RECIPES = {
     "sensor-transformer": _SENSOR,
     "sensor-transformer-small": replace(_SENSOR, settings=SMALL).changed(
         blocks=2, width=48, heads=2, hidden=96, embedding_hidden=64, fit_steps=0,
-        head_widths=(128,), pulses=64, max_pulses=192,
+        head_widths=(128,), pulses=32, max_pulses=192, learning_rate=5e-3,
     ),
     "dynedge": _DYNEDGE,
     **{f"dynedge-{n}": _DYNEDGE.changed(layers=n, head_widths=_DEEP_HEAD) for n in (4, 5, 6)},

@@ -7,16 +7,46 @@ A run resumes where it was interrupted. To ship the result, copy FOLDER/ensemble
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import kit
+from kit.data.sensors import first_light
 
 NETWORK: dict[str, Any] = {"blocks": 4, "width": 128, "heads": 4, "hidden": 256, "block": "post"}
 NETWORK |= {"embedding_hidden": 128, "head_widths": [256, 128], "turn": False, "fit_steps": 2}
 NETWORK |= {"pulses": 192, "max_pulses": 384}
-SETTINGS: dict[str, Any] = {"tokens": 2_048, "step_events": 512, "ema": 0.995, "augment": "resplit"}
-SETTINGS |= {"validation_events": 4_000, "resume": True}
-SEED, EVENTS, STEPS, PROCESSES = 1004, 2_000_000, 1_730, 2
+SETTINGS: dict[str, Any] = {"tokens": 2_048, "step_events": 768, "ema": 0.98, "augment": "resplit"}
+SETTINGS |= {"validations": 1, "validation_events": 1_000, "resume": True}
+MUON: dict[str, Any] = {"optimizer": "muon", "learning_rate": 0.002, "weight_decay": 0.03}
+PROCESSES = 2
+
+
+class Round(NamedTuple):
+    """A pass or so over events of its own. Its rates are shares of the peak learning rate."""
+
+    seed: int
+    events: int
+    steps: int
+    first_rate: float
+    last_rate: float
+
+    def rate(self, done: float) -> float:
+        return self.first_rate + done * (self.last_rate - self.first_rate)
+
+
+ROUNDS = [
+    Round(1003, 1_000_000, 850, 1.0, 0.8),
+    Round(1005, 1_500_000, 970, 0.8, 0.5),
+    Round(1004, 2_000_000, 1_520, 0.5, 0.0),
+]
+
+
+def favour_dim_neutrinos(events: kit.Events) -> np.ndarray:
+    """Events of few sensors cost the least, and hold most of the error."""
+    by_size = (24 / first_light(events).counts.clip(min=1)).clip(0.35, 1)
+    return by_size * np.where(np.asarray(events.unrelated), 0.25, 1)
 
 
 def surveyed_geometry() -> Path | None:
@@ -35,21 +65,25 @@ def simulated(folder: Path, events: int, **options: Any) -> Path:
 
 
 def main(folder: Path, start: str | None) -> None:
-    varied = simulated(folder / "data-varied", EVENTS, seed=SEED, varied=True)
-    first = kit.load(start) if start else kit.build("sensor-transformer", **NETWORK)
-    muon: Any = {"optimizer": "muon", "learning_rate": 0.0008, "weight_decay": 0.03}
-    muon |= {"steps": STEPS, "validations": 3, "seed": 2, "processes": PROCESSES}
-    model: Any = kit.train(
-        first, varied, out=folder / "varied.safetensors", **muon, **SETTINGS
-    ).model
+    model: Any = kit.load(start) if start else kit.build("sensor-transformer", **NETWORK)
+    for stage in ROUNDS:
+        data = simulated(folder / f"data-{stage.seed}", stage.events, seed=stage.seed, varied=True)
+        own: dict[str, Any] = {"steps": stage.steps, "schedule": stage.rate, "seed": stage.seed}
+        own |= {"out": folder / f"round-{stage.seed}.safetensors", "processes": PROCESSES}
+        run = kit.train(model, data, event_weight=favour_dim_neutrinos, **own, **MUON, **SETTINGS)
+        model = run.model
 
-    # The chance of background depends on the mix of events, so the last layer meets the usual one.
-    usual, out = (
-        simulated(folder / "data-usual", 200_000, seed=1000),
-        folder / "transformer.safetensors",
-    )
-    model.requires_grad_(False).head.out.requires_grad_(True)
-    kit.train(model, usual, out=out, steps=150, learning_rate=0.001, validations=1, **SETTINGS)
+    # The rounds drew too little background. How sure to be is learnt last, on the usual mix.
+    usual = simulated(folder / "data-usual", 200_000, seed=1000)
+    model.requires_grad_(False).head.requires_grad_(True)
+    own = {"out": folder / "head.safetensors", "steps": 150, "learning_rate": 0.001}
+    model = kit.train(model, usual, **own, **SETTINGS).model
+
+    # That loss cares little where a short vector points, so the head ends on the angle itself.
+    out = folder / "transformer.safetensors"
+    model.requires_grad_(False).head.requires_grad_(True)
+    own = {"loss": "angle+vector-norm", "steps": 70, "learning_rate": 0.0003, "seed": 1, "ema": 0.9}
+    kit.train(model, usual, out=out, **SETTINGS | own)
     print(kit.blend(out, usual, out=folder / "ensemble", caps=[384], events=10_000))
 
 

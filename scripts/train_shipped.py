@@ -13,6 +13,7 @@ import numpy as np
 
 import kit
 from kit.data.sensors import first_light
+from kit.training.train import UNRELATED_KEPT
 
 NETWORK: dict[str, Any] = {"blocks": 4, "width": 128, "heads": 4, "hidden": 256, "block": "post"}
 NETWORK |= {"embedding_hidden": 128, "head_widths": [256, 128], "turn": False, "fit_steps": 2}
@@ -46,7 +47,7 @@ ROUNDS = [
 def favour_dim_neutrinos(events: kit.Events) -> np.ndarray:
     """Events of few sensors cost the least, and hold most of the error."""
     by_size = (24 / first_light(events).counts.clip(min=1)).clip(0.35, 1)
-    return by_size * np.where(np.asarray(events.unrelated), 0.25, 1)
+    return by_size * np.where(np.asarray(events.unrelated), UNRELATED_KEPT, 1)
 
 
 def surveyed_geometry() -> Path | None:
@@ -79,7 +80,7 @@ def main(folder: Path, start: str | None) -> None:
     own = {"out": folder / "head.safetensors", "steps": 150, "learning_rate": 0.001}
     model = kit.train(model, usual, **own, **SETTINGS).model
 
-    # That loss cares little where a short vector points, so the head ends on the angle itself.
+    # The vector-norm loss cares little where a short vector points, so the head ends on the angle.
     out = folder / "transformer.safetensors"
     model.requires_grad_(False).head.requires_grad_(True)
     own = {"loss": "angle+vector-norm", "steps": 70, "learning_rate": 0.0003, "seed": 1, "ema": 0.9}

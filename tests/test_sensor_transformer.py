@@ -106,6 +106,13 @@ def test_hidden_features_do_not_reach_the_network(events):
     )
 
 
+@pytest.mark.parametrize("block", ["modern", "post"])
+@pytest.mark.parametrize("heads", [0, 5])
+def test_heads_must_divide_the_width(block, heads):
+    with pytest.raises(kit.KitError, match=f"32 cannot be split into {heads} heads"):
+        small(block=block, width=32, heads=heads)
+
+
 def test_it_shares_an_ensemble_with_a_model_of_first_light_alone(events, tmp_path):
     models = [kit.build("lstm-small", selection="first-light", features="fitted"), small()]
     files = [kit.save(model, tmp_path / f"{i}.safetensors") for i, model in enumerate(models)]

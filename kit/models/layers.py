@@ -143,6 +143,11 @@ def attention_mask(real: Tensor, dtype: torch.dtype, bias: Tensor | None = None)
     return (F.pad(mask, spare) + F.pad(bias.to(dtype), spare))[..., :tokens]
 
 
+def require_heads(width: int, heads: int) -> None:
+    if heads < 1 or width % heads:
+        raise KitError(f"A width of {width} cannot be split into {heads} heads.")
+
+
 class Block(nn.Module):
     """A transformer block: attention, then an MLP, each added to its input.
 
@@ -161,8 +166,7 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         require_one_of("norm", norm, ("pre", "post", "sub"))
-        if heads < 1 or width % heads:
-            raise KitError(f"A width of {width} cannot be split into {heads} heads.")
+        require_heads(width, heads)
         self.heads, self.post_norm = heads, norm == "post"
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.project = Linear(width, 3 * width, bias=qkv_bias), Linear(width, width)

@@ -19,7 +19,14 @@ from kit.data.fits import CONE_DELAY
 from kit.errors import KitError, require_one_of, require_positive
 from kit.models.base import register
 from kit.models.heads import Classifier, Network, SkyMixture, make_head
-from kit.models.layers import Block, Linear, PlainEmbedding, attention_mask, full_precision
+from kit.models.layers import (
+    Block,
+    Linear,
+    PlainEmbedding,
+    attention_mask,
+    full_precision,
+    require_heads,
+)
 
 HIT, SOURCE = (FEATURES["sensor"].columns.index(name) for name in ("hit_x", "track_source_x"))
 # The plausible size of one step: sideways in metres, in angle, and in time (as metres of flight).
@@ -36,8 +43,7 @@ class ModernBlock(nn.Module):
 
     def __init__(self, width: int, heads: int, hidden: int) -> None:
         super().__init__()
-        if heads < 1 or width % heads:
-            raise KitError(f"A width of {width} cannot be split into {heads} heads.")
+        require_heads(width, heads)
         self.heads = heads
         self.mix = nn.Parameter(torch.tensor([1.0, 0.1]))  # of its input and of the embedding
         self.qkv = Linear(width, 3 * width, bias=False)

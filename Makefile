@@ -1,6 +1,7 @@
 # Every target sets up .venv first if it has to.
 PYTHON ?= python3
 KAGGLE_PYTHON ?= python3.13
+OLDEST_PYTHON ?= python3.11
 BIN := .venv/bin
 KAGGLE := .rehearsal/kaggle
 READY := .venv/ready
@@ -71,7 +72,7 @@ $(READY): requirements.txt pyproject.toml
 	@touch $@
 
 $(FLOORS)/ready: pyproject.toml
-	$(PYTHON) -m venv --clear $(FLOORS)
+	$(OLDEST_PYTHON) -m venv --clear $(FLOORS)
 	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' $< > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install -q -r $(FLOORS)/floors.txt pytest hatchling nbclient
 	$(FLOORS)/bin/pip install -q --no-deps -e .

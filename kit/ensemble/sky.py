@@ -79,7 +79,7 @@ def pooled(columns: list[np.ndarray], shares: list[float]) -> Sky:
 
     An event that none has answered is all background, and could have come from anywhere.
     """
-    parts, totals, related = [], 0.0, 0.0
+    parts, totals, related = [], np.zeros(1), np.zeros(1)
     for member, share in zip(columns, shares, strict=True):
         votes = share * np.isfinite(member).all(axis=1)
         member = np.where(votes[:, None] > 0, member, 0).astype(float)

@@ -16,7 +16,7 @@ from torch import Tensor
 from kit.data.events import Events, checked, pick
 from kit.data.features import Inputs, pulse_features
 from kit.data.folder import Data, open_data
-from kit.data.sensors import resplit
+from kit.data.sensors import first_light, resplit
 from kit.data.splits import BatchIds, select, split
 from kit.environment import CPU_TOKENS, GPU_TOKENS, Device, ahead, builders, jit, jitable
 from kit.errors import KitError, announce, require_one_of, require_positive
@@ -305,8 +305,8 @@ def events_part(
     if isinstance(augment, str):
         require_one_of("augmentation", augment, AUGMENTATIONS)
     change = AUGMENTATIONS[augment] if isinstance(augment, str) else augment
-    candidates = inputs.candidates(events)
-    source = events if change else candidates
+    source = events if change else inputs.candidates(events)
+    counts = (first_light(source) if inputs.selection == "first-light" else source).counts
 
     def build(rows: np.ndarray, epoch: int, rng: np.random.Generator) -> PulseBatch:
         if not change:
@@ -316,7 +316,7 @@ def events_part(
             raise KitError(f"augment must return Events, not {type(changed).__name__}.")
         return make_batch(changed, inputs, seed=seed, draw=epoch)
 
-    return Part(np.minimum(candidates.counts, inputs.pulses), weights, build)
+    return Part(np.minimum(counts, inputs.pulses), weights, build)
 
 
 class Batches:

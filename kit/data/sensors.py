@@ -6,7 +6,7 @@ import numpy as np
 
 from kit.data.events import Events, to_offsets
 from kit.data.order import tasks
-from kit.environment import inline, jit
+from kit.environment import in_threads, inline, jit
 
 NEAR_METRES, NEAR_NS = 280, 1_200  # an auxiliary pulse stays if a non-auxiliary one is this close
 ANCHORS = 64  # of the non-auxiliary sensors, at most this many are asked
@@ -36,7 +36,7 @@ def first_light(events: Events, describe: bool = False) -> Events:
     if events.one_per_sensor:
         return events
     xyz, width = events.geometry.xyz, len(LIGHT) if describe else 0
-    parts = [_tokens(offsets, events.pulses, xyz, width) for offsets in tasks(events.offsets)]
+    parts = in_threads(lambda task: _tokens(task, events.pulses, xyz, width), tasks(events.offsets))
     counts, kept, charge, light = map(np.concatenate, zip(*parts, strict=True))
     return replace(
         events,
@@ -46,17 +46,18 @@ def first_light(events: Events, describe: bool = False) -> Events:
         charge=charge,
         auxiliary=events.auxiliary[kept],
         one_per_sensor=True,
-        light=np.log(light, out=light) if describe else None,
+        light=light if describe else None,
     )
 
 
 def _tokens(offsets: np.ndarray, pulses: tuple, xyz: np.ndarray, width: int) -> tuple:
-    """Each event's number of tokens; each token's pulse, its charge, and exp(`LIGHT`)."""
+    """Each event's number of tokens; each token's pulse, its charge, and its `LIGHT`."""
     room, counts = np.minimum(np.diff(offsets), len(xyz)).sum(), np.zeros(len(offsets) - 1, int)
     results = np.empty(room, int), np.empty(room, np.float32), np.empty((room, width), np.float32)
     scratch = np.zeros(len(xyz), STATE), np.empty(len(xyz), int), np.empty((4, ANCHORS), np.float32)
     _reduce(offsets, pulses, xyz, scratch, counts, results)
-    return counts, *(column[: counts.sum()].copy() for column in results)
+    kept, charge, light = (column[: counts.sum()] for column in results)
+    return counts, kept.copy(), charge.copy(), np.log(light)
 
 
 @jit

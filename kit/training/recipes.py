@@ -1,5 +1,6 @@
 """Named starting points: a network, its inputs and how to train it."""
 
+import dis
 import inspect
 import zlib
 from collections.abc import Callable
@@ -77,7 +78,9 @@ def _name_function(function: Callable) -> str:
         used += [*function.args, *function.keywords.values()]
         function = function.func
     if code := getattr(function, "__code__", None):
-        used += [*code.co_names, *(x for x in code.co_consts if not isinstance(x, str))]
+        # `co_consts` would not do: from Python 3.14 on, it lacks the small integers.
+        loads = [op for op in dis.Bytecode(code) if "CONST" in op.opname or "SMALL" in op.opname]
+        used += [*code.co_names, *(op.argval for op in loads if not isinstance(op.argval, str))]
     plain = [x for x in used if isinstance(x, int | float | str)]
     name = getattr(function, "__name__", type(function).__name__)
     return f"function {name} ({zlib.crc32(repr(plain).encode()):08x})"

@@ -73,7 +73,7 @@ $(READY): requirements.txt pyproject.toml
 
 $(FLOORS)/ready: pyproject.toml
 	$(OLDEST_PYTHON) -m venv --clear $(FLOORS)
-	sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' $< > $(FLOORS)/floors.txt
+	sed -n 's/^    "\(.*\)>=\([0-9.]*\).*/\1==\2/p' $< > $(FLOORS)/floors.txt
 	$(FLOORS)/bin/pip install -q -r $(FLOORS)/floors.txt pytest hatchling nbclient
 	$(FLOORS)/bin/pip install -q --no-deps -e .
 	@touch $@

@@ -5,6 +5,7 @@ torch is imported where it is used, so that reading data or fitting a line never
 
 import os
 import sys
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -91,11 +92,12 @@ def progress_bar(*items: Any, hidden: bool = False, **options: Any) -> tqdm:
     """A bar where someone is watching. In a log it would only be clutter."""
     unattended = os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch" or "CI" in os.environ
     watched = sys.stderr.isatty() or ("ipykernel" in sys.modules and not unattended)
-    return _Bar(*items, disable=hidden or not watched, leave=False, mininterval=1, **options)
+    return Bar(*items, disable=hidden or not watched, leave=False, mininterval=1, **options)
 
 
-class _Bar(tqdm):
+class Bar(tqdm):
     monitor_interval = 0  # or tqdm would start a thread that outlives the call
+    _lock = threading.RLock()  # tqdm's own holds a semaphore, which a rank's exit would leak
 
 
 def cores() -> int:

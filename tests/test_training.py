@@ -174,7 +174,7 @@ def test_float16_trains_with_loss_scaling(data, tmp_path):
     )
 
 
-def test_two_ranks_match_one_process_and_stop_together(data, tmp_path):
+def test_two_ranks_match_one_process_and_stop_together(data, tmp_path, capsys):
     options = SMOOTH | {"tokens": 100, "device": "cpu"}  # many batches of one event: uneven shards
     options |= {"loss": lambda model, batch: (model(batch) - batch.direction).norm(dim=1)}
     cut = train(data, tmp_path / "two", processes=2, minutes=1e-6, **options)
@@ -183,6 +183,7 @@ def test_two_ranks_match_one_process_and_stop_together(data, tmp_path):
     both = train(data, tmp_path / "two", processes=2, resume=True, callback=rows.append, **options)
     assert_same_but_for_rounding(both, train(data, tmp_path / "one", **options))
     assert rows == both.history.to_dict("records")
+    assert "leaked semaphore" not in capsys.readouterr().out
 
 
 def test_bad_settings_are_named(data, tmp_path):

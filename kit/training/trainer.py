@@ -14,11 +14,10 @@ import torch
 from filelock import Timeout
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
-from tqdm import tqdm
 
 from kit import environment
 from kit.data.batches import AHEAD, Batch, Part, Plan, shuffled
-from kit.environment import ahead, autocast, choose_precision, progress_bar
+from kit.environment import Bar, ahead, autocast, choose_precision, progress_bar
 from kit.errors import KitError
 from kit.files import PathLike, keep_copy, lock, run_folder
 from kit.models.files import describe, read_header, write_model
@@ -135,7 +134,7 @@ class Trainer:
 
     def say(self, text: object) -> None:
         if not self.quiet:
-            tqdm.write(str(text), sys.stdout)
+            Bar.write(str(text), sys.stdout)
 
     def run(self, checkpoint: Path | None, minutes: float | None) -> None:
         folder, precision = run_folder(self.out), str(self.dtype).removeprefix("torch.")

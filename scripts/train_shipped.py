@@ -19,7 +19,7 @@ NETWORK: dict[str, Any] = {"blocks": 4, "width": 128, "heads": 4, "hidden": 256,
 NETWORK |= {"embedding_hidden": 128, "head_widths": [256, 128], "turn": False, "fit_steps": 2}
 NETWORK |= {"pulses": 192, "max_pulses": 384}
 SETTINGS: dict[str, Any] = {"tokens": 2_048, "step_events": 768, "ema": 0.98, "augment": "resplit"}
-SETTINGS |= {"validations": 1, "validation_events": 1_000, "resume": True}
+SETTINGS |= {"loss": "vector-norm", "validations": 1, "validation_events": 1_000, "resume": True}
 MUON: dict[str, Any] = {"optimizer": "muon", "learning_rate": 0.002, "weight_decay": 0.03}
 PROCESSES = 2
 

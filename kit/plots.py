@@ -152,6 +152,7 @@ def _regions(ax: Any, sky: Sky, answer: np.ndarray, truth: np.ndarray | None) ->
     title += f"radii {np.degrees(radius_68):.3g}° and {np.degrees(radius_90):.3g}°"
     title += f", background {sky.background[0]:.0%}" if np.isfinite(sky.background[0]) else ""
     ax.set(xlim=limits, ylim=limits, aspect="equal", title=title)
+    ax.locator_params(nbins=6)
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 

@@ -113,9 +113,10 @@ plt.show()
 # one, to the right, costs a great deal. So a network that trains on this loss learns to claim the
 # sharpness that it really has.
 #
-# The shipped model does that with a **mixture** of three bells, since an event may have a sharp
-# best guess and also a wide chance of being wrong. From the mixture come `radius_68` and
-# `radius_90`: the circles around the answer that should hold the truth with chances of 68% and 90%.
+# Each of the two shipped networks does that with a **mixture** of three bells, since an event may
+# have a sharp best guess and also a wide chance of being wrong. From all six bells come `radius_68`
+# and `radius_90`: the circles around the answer that should hold the truth with chances of 68% and
+# 90%.
 #
 # ## The sky map
 #
@@ -148,9 +149,9 @@ for column in ("radius_68", "radius_90"):
     print("{} holds {:.1%} ± {:.1%}".format(column, *coverage(signal.error, signal[column])))
 
 # %% [markdown]
-# Both are close to their promise. But that test is too easy. A single radius for all events passes
-# it too, if we choose it to. So that is our control, and we look again, at events of each
-# brightness.
+# Both hold a little more than they promise. But that test is too easy. A single radius for all
+# events passes it too, if we choose it to. So that is our control, and we look again, at events of
+# each brightness.
 
 # %%
 fixed = signal.error.quantile(0.68)
@@ -175,8 +176,7 @@ plt.show()
 
 # %% [markdown]
 # The single radius is too small for faint events, and far too large for bright ones. The model's
-# own radii stay much nearer to the promise, though they are a little cautious for the brightest
-# events.
+# own radii stay much nearer to the promise, though they are cautious for the brightest events.
 #
 # ## Is it a neutrino at all?
 #

@@ -81,7 +81,7 @@ def main(reference: Path, earlier: str | None) -> None:
     plt.savefig(DOCS / "brightness.png", dpi=90)
 
     typical = related.pulses.between(300, 600) & (related.shipped < related.radius_90)
-    shown = related[typical].radius_68.sort_values().index
+    shown = related[typical & (related.background < 0.01)].radius_68.sort_values().index
     kit.plots.sky_map(events, event_id=shown[len(shown) // 4])
     plt.savefig(DOCS / "sky_map.png", dpi=80)
 

@@ -1,6 +1,6 @@
 """Train the shipped weights: python scripts/train_shipped.py FOLDER [START]
 
-START is a model file to go on from, such as the shipped transformer.
+START is a model file for the first member to go on from, such as transformer.safetensors.
 A run resumes where it was interrupted. To ship the result, copy FOLDER/ensemble into weights/.
 """
 
@@ -18,10 +18,11 @@ from kit.training.train import UNRELATED_KEPT
 NETWORK: dict[str, Any] = {"blocks": 4, "width": 128, "heads": 4, "hidden": 256, "block": "post"}
 NETWORK |= {"embedding_hidden": 128, "head_widths": [256, 128], "turn": False, "fit_steps": 2}
 NETWORK |= {"pulses": 192, "max_pulses": 384}
+# The second member is built differently, so that it errs differently.
+TURNING = NETWORK | {"width": 96, "heads": 3, "block": "modern", "turn": True}
 SETTINGS: dict[str, Any] = {"tokens": 2_048, "step_events": 768, "ema": 0.98, "augment": "resplit"}
 SETTINGS |= {"loss": "vector-norm", "validations": 1, "validation_events": 1_000, "resume": True}
-MUON: dict[str, Any] = {"optimizer": "muon", "learning_rate": 0.002, "weight_decay": 0.03}
-PROCESSES = 2
+MUON: dict[str, Any] = {"optimizer": "muon", "weight_decay": 0.03, "processes": 2}
 
 
 class Round(NamedTuple):
@@ -65,27 +66,46 @@ def simulated(folder: Path, events: int, **options: Any) -> Path:
     return folder
 
 
-def main(folder: Path, start: str | None) -> None:
-    model: Any = kit.load(start) if start else kit.build("sensor-transformer", **NETWORK)
+def first_member(folder: Path, start: str | None) -> kit.Model:
+    model = kit.load(start) if start else kit.build("sensor-transformer", **NETWORK)
     for stage in ROUNDS:
         data = simulated(folder / f"data-{stage.seed}", stage.events, seed=stage.seed, varied=True)
         own: dict[str, Any] = {"steps": stage.steps, "schedule": stage.rate, "seed": stage.seed}
-        own |= {"out": folder / f"round-{stage.seed}.safetensors", "processes": PROCESSES}
+        own |= {"out": folder / f"round-{stage.seed}.safetensors", "learning_rate": 0.002}
         run = kit.train(model, data, event_weight=favour_dim_neutrinos, **own, **MUON, **SETTINGS)
         model = run.model
+    return model
 
-    # The rounds drew too little background. How sure to be is learnt last, on the usual mix.
-    usual = simulated(folder / "data-usual", 200_000, seed=1000)
+
+def second_member(folder: Path) -> kit.Model:
+    model = kit.build("sensor-transformer", **TURNING)
+    data = simulated(folder / "data-1011", 2_000_000, seed=1011, varied=True)
+    own: dict[str, Any] = {"steps": 4_865, "schedule": "linear", "seed": 1011}
+    own |= {"out": folder / "round-1011.safetensors", "learning_rate": 0.003}
+    run = kit.train(model, data, event_weight=favour_dim_neutrinos, **own, **MUON, **SETTINGS)
+    return run.model
+
+
+def finish_head(model: Any, usual: Path, out: Path) -> Path:
+    """The rounds drew too little background. How sure to be is learnt last, on the usual mix."""
     model.requires_grad_(False).head.requires_grad_(True)
-    own = {"out": folder / "head.safetensors", "steps": 150, "learning_rate": 0.001}
-    model = kit.train(model, usual, **own, **SETTINGS).model
+    own: dict[str, Any] = {"steps": 150, "learning_rate": 0.001}
+    model = kit.train(model, usual, out=out.with_stem(f"{out.stem}-head"), **own, **SETTINGS).model
 
     # The vector-norm loss cares little where a short vector points, so the head ends on the angle.
-    out = folder / "transformer.safetensors"
     model.requires_grad_(False).head.requires_grad_(True)
     own = {"loss": "angle+vector-norm", "steps": 70, "learning_rate": 0.0003, "seed": 1, "ema": 0.9}
     kit.train(model, usual, out=out, **SETTINGS | own)
-    print(kit.blend(out, usual, out=folder / "ensemble", caps=[384], events=10_000))
+    return out
+
+
+def main(folder: Path, start: str | None) -> None:
+    usual = simulated(folder / "data-usual", 200_000, seed=1000)
+    members = [
+        finish_head(first_member(folder, start), usual, folder / "transformer.safetensors"),
+        finish_head(second_member(folder), usual, folder / "turning.safetensors"),
+    ]
+    print(kit.blend(members, usual, out=folder / "ensemble", caps=[384], draws=1))
 
 
 if __name__ == "__main__":

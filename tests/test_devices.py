@@ -40,7 +40,7 @@ def test_a_run_learns_resumes_and_answers_as_a_cpu_does(recipe, precision, data,
 def test_the_shipped_ensemble_passes_its_trial(precision, tmp_path):
     data = kit.simulate(tmp_path / "data", 0, 3)
     report = kit.submit(data, out=tmp_path / "s.csv", precision=precision)
-    assert [member.answered for member in report.members] == [3] and not report.problems
+    assert [member.answered for member in report.members] == [3, 3] and not report.problems
 
 
 def test_the_callers_process_stays_as_it_was(data, events, tmp_path):

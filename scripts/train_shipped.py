@@ -66,24 +66,25 @@ def simulated(folder: Path, events: int, **options: Any) -> Path:
     return folder
 
 
+def train_round(model: kit.Model, folder: Path, seed: int, events: int, **own: Any) -> kit.Model:
+    data = simulated(folder / f"data-{seed}", events, seed=seed, varied=True)
+    own |= {"out": folder / f"round-{seed}.safetensors", "seed": seed}
+    run = kit.train(model, data, event_weight=favour_dim_neutrinos, **own, **MUON, **SETTINGS)
+    return run.model
+
+
 def first_member(folder: Path, start: str | None) -> kit.Model:
     model = kit.load(start) if start else kit.build("sensor-transformer", **NETWORK)
     for stage in ROUNDS:
-        data = simulated(folder / f"data-{stage.seed}", stage.events, seed=stage.seed, varied=True)
-        own: dict[str, Any] = {"steps": stage.steps, "schedule": stage.rate, "seed": stage.seed}
-        own |= {"out": folder / f"round-{stage.seed}.safetensors", "learning_rate": 0.002}
-        run = kit.train(model, data, event_weight=favour_dim_neutrinos, **own, **MUON, **SETTINGS)
-        model = run.model
+        own = {"steps": stage.steps, "schedule": stage.rate, "learning_rate": 0.002}
+        model = train_round(model, folder, stage.seed, stage.events, **own)
     return model
 
 
 def second_member(folder: Path) -> kit.Model:
     model = kit.build("sensor-transformer", **TURNING)
-    data = simulated(folder / "data-1011", 2_000_000, seed=1011, varied=True)
-    own: dict[str, Any] = {"steps": 4_865, "schedule": "linear", "seed": 1011}
-    own |= {"out": folder / "round-1011.safetensors", "learning_rate": 0.003}
-    run = kit.train(model, data, event_weight=favour_dim_neutrinos, **own, **MUON, **SETTINGS)
-    return run.model
+    own = {"steps": 4_865, "schedule": "linear", "learning_rate": 0.003}
+    return train_round(model, folder, 1011, 2_000_000, **own)
 
 
 def finish_head(model: Any, usual: Path, out: Path) -> Path:
